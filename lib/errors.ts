@@ -1,0 +1,68 @@
+import { inspect } from 'node:util';
+
+/** Why a call was refused. `docs/errors.md` gives the remedy for each. */
+export type ErrorCode =
+  | 'ERR_INVALID_ARGUMENT'
+  | 'ERR_SHAPE_MISMATCH'
+  | 'ERR_OUT_OF_RANGE'
+  | 'ERR_CAPACITY'
+  | 'ERR_OUT_OF_MEMORY'
+  | 'ERR_DISPOSED'
+  | 'ERR_STATE'
+  | 'ERR_INCOMPATIBLE'
+  | 'ERR_CORRUPT'
+  | 'ERR_UNSUPPORTED'
+  | 'ERR_DEVICE'
+  | 'ERR_IO';
+
+/**
+ * The one error class of the package. A call that throws it has changed nothing.
+ *
+ * @example
+ * ```ts
+ * if (error instanceof MetalKVError && error.code === 'ERR_OUT_OF_MEMORY') preempt(request);
+ * ```
+ */
+export class MetalKVError extends Error {
+  override readonly name = 'MetalKVError';
+
+  constructor(
+    readonly code: ErrorCode,
+    message: string,
+    options?: { cause?: unknown },
+  ) {
+    super(message, options);
+  }
+}
+
+/** A value as an error message shows it: on one line, and short whatever its size. */
+export function show(value: unknown): string {
+  return inspect(value, {
+    depth: 1,
+    maxArrayLength: 8,
+    maxStringLength: 80,
+    breakLength: Infinity,
+    compact: true,
+    customInspect: false,
+  });
+}
+
+/** The error for "Expected `what` for `name`, received `value`". */
+export function expected(
+  name: string,
+  what: string,
+  value: unknown,
+  code: ErrorCode = 'ERR_INVALID_ARGUMENT',
+): MetalKVError {
+  return new MetalKVError(code, `Expected ${what} for ${name}, received ${show(value)}`);
+}
+
+/** The message of anything thrown. Errors from another realm fail `instanceof Error`. */
+export function messageOf(error: unknown): string {
+  const message = (error as { message?: unknown } | null)?.message;
+  return typeof message === 'string' ? message : show(error);
+}
+
+export function hasCode(error: unknown, code: string): boolean {
+  return (error as { code?: unknown } | null)?.code === code;
+}

@@ -1,0 +1,170 @@
+// The operations that a backend runs. They speak of buffers and segments, never of caches.
+//
+// The binding has checked an operation before a backend sees it: every range lies in its buffer,
+// every offset is a multiple of its element size (4 for quantized planes) and of nothing larger,
+// every count is at least 1, and shapes agree. Its buffers stay alive until its ticket completes.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "core/format.h"
+
+namespace metalkv {
+
+constexpr size_t kMaxPlanes = 3;
+constexpr uint32_t kMaxPosition = 0x7fffffff;  // positions, rows and columns fit an int32
+constexpr uint32_t kMaxWidth = 1U << 28;       // values in one token
+constexpr uint32_t kMaxHeadDim = 4096;         // values in one head that is attended or scored
+
+// Bytes that the host can address. Backends subclass it to own them.
+class Buffer {
+ public:
+  Buffer(std::byte* data, uint64_t size) : data_(data), size_(size) {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  virtual ~Buffer() = default;
+
+  std::byte* data() const { return data_; }
+  uint64_t size() const { return size_; }
+
+ private:
+  std::byte* data_;
+  uint64_t size_;
+};
+
+enum class Layout : uint8_t { BTHD = 0, BHTD = 1 };
+
+// A tensor of [rows, columns, heads, dim], or for BHTD of [rows, heads, columns, dim].
+struct Dense {
+  Buffer* buffer = nullptr;
+  uint64_t offset = 0;
+  DType dtype = DType::F32;  // never quantized
+  Layout layout = Layout::BTHD;
+  uint32_t rows = 0;
+  uint32_t columns = 0;
+  uint32_t heads = 0;
+  uint32_t dim = 0;
+
+  uint64_t bytes() const { return uint64_t{rows} * columns * heads * dim * bytesOf(dtype); }
+  std::byte* data() const { return buffer->data() + offset; }
+
+  // The index, in elements, of the first value of one head's vector.
+  uint64_t indexOf(uint64_t row, uint64_t column, uint64_t head) const {
+    return dim * (layout == Layout::BTHD ? (row * columns + column) * heads + head
+                                         : (row * heads + head) * columns + column);
+  }
+};
+
+// `count` tokens of one row at consecutive positions. In each plane they lie one after another.
+// Lists of segments are sorted by row, then by position, and the positions of a row do not repeat.
+struct Segment {
+  Buffer* buffer = nullptr;
+  std::array<uint64_t, kMaxPlanes> offsets{};  // of the first token, in bytes, for each plane
+  uint32_t count = 0;
+  uint32_t row = 0;
+  uint32_t position = 0;  // of the first token
+  uint32_t column = 0;    // of the first token in the dense tensors; for writes and fetches
+};
+
+// A plane of the cache, and the float tensor that feeds it or is filled from it. Both have the same
+// heads and dim. The planes of one operation agree in rows and columns, but in nothing else.
+struct PlaneMove {
+  Format format;
+  Dense dense;
+};
+
+// Slots that wrap. Position p has slot p below `sinks`, and from there on goes round the others.
+struct Ring {
+  uint32_t capacity = 0;
+  uint32_t sinks = 0;  // less than `capacity`
+
+  uint32_t slotOf(uint32_t position) const {
+    return position < sinks ? position : sinks + (position - sinks) % (capacity - sinks);
+  }
+};
+
+// Stores columns of dense tensors in segments, converting or quantizing them. Columns that no
+// segment names are padding, and are skipped.
+struct WriteOp {
+  std::vector<PlaneMove> planes;
+  std::vector<Segment> segments;
+  // If set, a segment's offsets are those of slot 0, and each token goes to the slot of its
+  // position. No segment laps itself.
+  std::optional<Ring> ring;
+};
+
+// Copies segments into columns of dense tensors, converting or dequantizing them, and zeroes the
+// first `leftPad[row]` columns of each row. There may be no segments.
+struct FetchOp {
+  std::vector<PlaneMove> planes;
+  std::vector<Segment> segments;
+  std::vector<uint32_t> leftPad;
+};
+
+// Offsets and size are even. No copy of a list writes bytes that a copy of the list reads.
+struct Copy {
+  Buffer* source = nullptr;
+  uint64_t sourceOffset = 0;
+  Buffer* target = nullptr;
+  uint64_t targetOffset = 0;
+  uint64_t bytes = 0;
+};
+
+struct CopyOp {
+  std::vector<Copy> copies;
+};
+
+// The real queries of one row: `count` (maybe 0) columns from `column`, at positions from
+// `position`. The row's other columns are padding, whose values must not reach any result.
+struct QueryRun {
+  uint32_t column = 0;
+  uint32_t count = 0;
+  uint32_t position = 0;
+};
+
+// Causal attention, accumulated in f32. The query at p sees those tokens j <= p of its row's
+// segments with j > p - window or j < sinks. Padding, and a query that sees nothing, give zeros.
+//
+// A logit is scale * (the sum over i of queries[i] . planes[i]), then softcap * tanh(x / softcap).
+// Query head h reads KV head h / (query heads / KV heads). There are two forms:
+//   keys and values: one tensor of queries, planes {keys, values}, valuePlane 1
+//   latent (MLA):    two tensors of queries, float planes {latent, rope} of one head and one dtype,
+//                    valuePlane 0
+struct AttendOp {
+  std::vector<Format> planes;  // two, with equal heads; dtypes and dims may differ
+  std::vector<Dense> queries;  // floats, in either layout
+  uint32_t valuePlane = 0;
+  std::vector<Segment> segments;
+  std::vector<QueryRun> runs;  // one for each row
+  Dense out;                   // F32 and BTHD; shares no bytes with any input
+  float scale = 1;
+  float softcap = 0;    // 0: none
+  uint32_t window = 0;  // 0: none
+  uint32_t sinks = 0;
+  // F32 [1, 1, 1, query heads]. Each joins its head's softmax as it is, with a value of zero.
+  std::optional<Dense> sinkLogits;
+  // I32 [rows, columns, 1, k], only in the latent form. A query sees just these positions. One that
+  // it could not see anyway (negative, later, in no segment) is skipped; a repeat counts again.
+  std::optional<Dense> indices;
+};
+
+// For each query, the k best positions j <= p of its row's segments, best first, by the sum over
+// heads of weight * max(0, query . key). Ties go to the earlier position, -0 equals 0, and NaN ranks
+// last. Unused places, and all places of padding, get -1.
+struct TopKOp {
+  Format keys;    // floats, one head; plane 0 of the segments
+  Dense queries;  // floats [rows, columns, heads, keys.dim], in either layout
+  Dense weights;  // floats [rows, columns, 1, heads]
+  std::vector<Segment> segments;
+  std::vector<QueryRun> runs;
+  Dense out;  // I32 [rows, columns, 1, k]
+};
+
+using Op = std::variant<WriteOp, FetchOp, CopyOp, AttendOp, TopKOp>;
+
+}  // namespace metalkv
