@@ -1,0 +1,255 @@
+#include "binding/decode.h"
+
+#include <utility>
+
+namespace metalkv {
+namespace {
+
+// The numbers are shared with lib/device/commands.ts.
+enum class OpCode : uint8_t { Write, Fetch, Copy, Attend, TopK };
+
+bool sameGrid(const Dense& a, const Dense& b) { return a.rows == b.rows && a.columns == b.columns; }
+
+bool hasShape(const Dense& dense, uint32_t heads, uint32_t dim) {
+  return dense.heads == heads && dense.dim == dim;
+}
+
+uint32_t alignmentOf(const Format& format) {
+  return isQuantized(format.dtype) ? 4 : bytesOf(format.dtype);
+}
+
+// What a list of segments is checked against.
+struct SegmentRules {
+  std::span<const Format> planes;
+  Access access = Access::Read;
+  uint32_t rows = 0;
+  uint32_t columns = 0;  // 0 if the operation does not use the segments' columns
+  std::optional<Ring> ring;
+};
+
+void checkOrder(const Segment& before, const Segment& after, bool hasColumns) {
+  if (before.row < after.row) return;
+  expect(before.row == after.row && before.position + before.count <= after.position &&
+             (!hasColumns || before.column + before.count <= after.column),
+         "segments in order of row and position");
+}
+
+std::vector<Segment> readSegments(PacketReader& packet, const SegmentRules& rules) {
+  std::vector<Segment> segments(packet.listLength("segments", 5 + rules.planes.size(), 0));
+  packet.touches.reserve(packet.touches.size() + segments.size() * rules.planes.size());
+  const Segment* previous = nullptr;
+  for (Segment& segment : segments) {
+    segment.count = packet.count("count", 1, rules.columns > 0 ? rules.columns : kMaxPosition);
+    segment.row = packet.count("row", 0, rules.rows - 1);
+    segment.position = packet.count("position", 0, kMaxPosition - segment.count);
+    segment.column =
+        packet.count("column", 0, rules.columns > 0 ? rules.columns - segment.count : 0);
+    if (previous != nullptr) checkOrder(*previous, segment, rules.columns > 0);
+    previous = &segment;
+
+    uint64_t slots = segment.count;
+    if (rules.ring) {
+      const uint64_t lapStart = std::max(segment.position, rules.ring->sinks);
+      expect(
+          segment.position + segment.count <= lapStart + rules.ring->capacity - rules.ring->sinks,
+          "a segment that does not lap its ring");
+      slots = rules.ring->capacity;
+    }
+    Allocation& allocation = packet.allocation();
+    segment.buffer = &allocation.buffer();
+    for (size_t i = 0; i < rules.planes.size(); i++) {
+      const Format& plane = rules.planes[i];
+      segment.offsets[i] =
+          packet.range(allocation, slots * plane.tokenBytes(), alignmentOf(plane), rules.access)
+              .offset;
+    }
+  }
+  return segments;
+}
+
+// Reads the planes and segments of a write or a fetch. `access` is what happens to the segments.
+template <typename MoveOp>
+void readMove(PacketReader& packet, MoveOp& op, Access access, std::optional<Ring> ring) {
+  std::array<Format, kMaxPlanes> formats;
+  op.planes.resize(packet.count("planes", 1, kMaxPlanes));
+  const Dense& first = op.planes.front().dense;
+  for (size_t i = 0; i < op.planes.size(); i++) {
+    auto& [format, dense] = op.planes[i];
+    formats[i] = format = packet.format();
+    packet.dense(dense, access == Access::Write ? Access::Read : Access::Write);
+    expect(
+        isFloat(dense.dtype) && hasShape(dense, format.heads, format.dim) && sameGrid(dense, first),
+        "floats in the shape of their plane");
+  }
+  op.segments = readSegments(
+      packet, {{formats.data(), op.planes.size()}, access, first.rows, first.columns, ring});
+}
+
+void read(PacketReader& packet, WriteOp& op) {
+  if (const uint32_t capacity = packet.count("ring capacity"); capacity > 0) {
+    op.ring = Ring{capacity, packet.count("sinks", 0, capacity - 1)};
+  }
+  readMove(packet, op, Access::Write, op.ring);
+  expect(!op.segments.empty(), "something to write");
+}
+
+void read(PacketReader& packet, FetchOp& op) {
+  readMove(packet, op, Access::Read, std::nullopt);
+  const Dense& out = op.planes.front().dense;
+  op.leftPad.resize(packet.listLength("rows", 1, 1));
+  expect(op.leftPad.size() == out.rows, "padding for each row");
+  for (uint32_t& pad : op.leftPad) pad = packet.count("leftPad", 0, out.columns);
+  for (const Segment& segment : op.segments) {
+    expect(segment.column >= op.leftPad[segment.row], "segments that begin after the padding");
+  }
+}
+
+void read(PacketReader& packet, CopyOp& op) {
+  op.copies.resize(packet.listLength("copies", 5, 1));
+  for (Copy& copy : op.copies) {
+    const uint64_t bytes = packet.size("bytes", 1);
+    const Touch source = packet.range(packet.allocation(), bytes, 2, Access::Read);
+    const Touch target = packet.range(packet.allocation(), bytes, 2, Access::Write);
+    copy = {&source.allocation->buffer(), source.offset, &target.allocation->buffer(),
+            target.offset, bytes};
+  }
+}
+
+std::vector<QueryRun> readRuns(PacketReader& packet, const Dense& queries) {
+  std::vector<QueryRun> runs(packet.listLength("rows", 3, 1));
+  expect(runs.size() == queries.rows, "a run of queries for each row");
+  for (QueryRun& run : runs) {
+    run.column = packet.count("column", 0, queries.columns);
+    run.count = packet.count("count", 0, queries.columns - run.column);
+    run.position = packet.count("position", 0, kMaxPosition - run.count);
+  }
+  return runs;
+}
+
+void readQueries(PacketReader& packet, Dense& queries, const Format& keys) {
+  packet.dense(queries, Access::Read);
+  expect(isFloat(queries.dtype) && queries.dim == keys.dim && queries.heads % keys.heads == 0,
+         "queries of floats that match their keys");
+}
+
+void readOutput(PacketReader& packet, Dense& out, const Dense& queries, DType dtype) {
+  packet.dense(out, Access::Write);
+  expect(out.dtype == dtype && out.layout == Layout::BTHD && sameGrid(out, queries),
+         "an output that matches the queries");
+}
+
+Format readScoredPlane(PacketReader& packet) {
+  const Format format = packet.format();
+  expect(format.dim <= kMaxHeadDim, "a head size of at most 4096");
+  return format;
+}
+
+void readAttendExtras(PacketReader& packet, AttendOp& op, bool latent) {
+  op.scale = packet.finite("scale");
+  op.softcap = packet.finite("softcap");
+  expect(op.softcap >= 0, "a softcap that is not negative");
+  op.window = packet.count("window");
+  op.sinks = packet.count("sinks");
+  if (packet.flag("sinkLogits")) {
+    Dense& logits = op.sinkLogits.emplace();
+    packet.dense(logits, Access::Read);
+    expect(logits.dtype == DType::F32 && logits.rows == 1 && logits.columns == 1 &&
+               hasShape(logits, 1, op.out.heads),
+           "an f32 sink logit for each query head");
+  }
+  if (packet.flag("indices")) {
+    Dense& indices = op.indices.emplace();
+    packet.dense(indices, Access::Read);
+    expect(latent && indices.dtype == DType::I32 && indices.heads == 1 && sameGrid(indices, op.out),
+           "i32 indices for each latent query");
+  }
+}
+
+void read(PacketReader& packet, AttendOp& op) {
+  const bool latent = packet.flag("latent");
+  op.valuePlane = latent ? 0 : 1;
+  op.planes = {readScoredPlane(packet), readScoredPlane(packet)};
+  const Format& first = op.planes[0];
+  expect(op.planes[1].heads == first.heads, "planes with equal heads");
+  expect(!latent || (first.heads == 1 && isFloat(first.dtype) && op.planes[1].dtype == first.dtype),
+         "latent planes of one head and one float type");
+
+  op.queries.resize(latent ? 2 : 1);
+  const Dense& queries = op.queries.front();
+  for (size_t i = 0; i < op.queries.size(); i++) {
+    readQueries(packet, op.queries[i], op.planes[i]);
+    expect(sameGrid(op.queries[i], queries) && op.queries[i].heads == queries.heads,
+           "queries that agree in shape");
+  }
+  readOutput(packet, op.out, queries, DType::F32);
+  expect(hasShape(op.out, queries.heads, op.planes[op.valuePlane].dim),
+         "an output that matches the values");
+  readAttendExtras(packet, op, latent);
+  op.runs = readRuns(packet, queries);
+  op.segments = readSegments(packet, {op.planes, Access::Read, queries.rows, 0, std::nullopt});
+}
+
+void read(PacketReader& packet, TopKOp& op) {
+  op.keys = readScoredPlane(packet);
+  expect(isFloat(op.keys.dtype) && op.keys.heads == 1, "index keys of floats and one head");
+  readQueries(packet, op.queries, op.keys);
+  packet.dense(op.weights, Access::Read);
+  expect(isFloat(op.weights.dtype) && sameGrid(op.weights, op.queries) &&
+             hasShape(op.weights, 1, op.queries.heads),
+         "a weight for each index query");
+  readOutput(packet, op.out, op.queries, DType::I32);
+  expect(op.out.heads == 1, "one list of positions for each query");
+  op.runs = readRuns(packet, op.queries);
+  op.segments =
+      readSegments(packet, {{&op.keys, 1}, Access::Read, op.queries.rows, 0, std::nullopt});
+}
+
+}  // namespace
+
+void decodeRequest(PacketReader& packet, Request& request) {
+  Op& op = request.op;
+  switch (static_cast<OpCode>(packet.count("op", 0, static_cast<uint32_t>(OpCode::TopK)))) {
+    case OpCode::Write:
+      read(packet, op.emplace<WriteOp>());
+      break;
+    case OpCode::Fetch:
+      read(packet, op.emplace<FetchOp>());
+      break;
+    case OpCode::Copy:
+      read(packet, op.emplace<CopyOp>());
+      break;
+    case OpCode::Attend:
+      read(packet, op.emplace<AttendOp>());
+      break;
+    case OpCode::TopK:
+      read(packet, op.emplace<TopKOp>());
+      break;
+  }
+  packet.finish();
+  request.touches = std::move(packet.touches);
+  request.hostInputs = std::move(packet.hostInputs);
+}
+
+Transfer decodeTransfer(PacketReader& packet, Access access) {
+  Transfer transfer;
+  transfer.deviceType = packet.dtype(DType::I32);
+  transfer.hostType = packet.dtype(DType::I32);
+  expect(transfer.deviceType == transfer.hostType ||
+             (isFloat(transfer.deviceType) && isFloat(transfer.hostType)),
+         "types that convert");
+  const std::span<std::byte> array = packet.hostArray();
+  const uint32_t elementBytes = bytesOf(transfer.deviceType);
+  uint64_t room = array.size() / bytesOf(transfer.hostType);
+  for (uint32_t left = packet.listLength("ranges", 3, 1); left > 0; left--) {
+    const uint64_t bytes = packet.size("bytes", 1);
+    packet.range(packet.allocation(), bytes, elementBytes, access);
+    expect(bytes / elementBytes <= room, "an array that covers the ranges");
+    room -= bytes / elementBytes;
+  }
+  packet.finish();
+  transfer.host = array.data();
+  transfer.ranges = std::move(packet.touches);
+  return transfer;
+}
+
+}  // namespace metalkv

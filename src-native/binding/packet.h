@@ -1,0 +1,70 @@
+// Reads the lists of numbers that lib/device/packet.ts writes, and trusts none of them.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "binding/device.h"
+
+namespace metalkv {
+
+// Queries, RoPE queries, sink logits and indices.
+constexpr size_t kMaxHostInputs = 4;
+
+// Throws ERR_INVALID_ARGUMENT, saying that `what` was expected, unless it holds.
+void expect(bool holds, const char* what);
+
+// A whole number in [min, max], or ERR_OUT_OF_RANGE.
+uint64_t checkedInteger(const char* name, double value, uint64_t min, uint64_t max);
+
+constexpr uint64_t kMaxSafeInteger = (uint64_t{1} << 53) - 1;
+
+class PacketReader {
+ public:
+  // What it reads points into `device`, into `arrays` and into the reader itself.
+  PacketReader(const Device& device, std::span<const double> fields,
+               std::span<const std::span<std::byte>> arrays)
+      : device_(device), fields_(fields), arrays_(arrays) {
+    touches.reserve(2 * kMaxPlanes);  // enough for a one-token append
+    hostInputs.reserve(kMaxHostInputs);
+  }
+
+  uint32_t count(const char* name, uint32_t min = 0, uint32_t max = kMaxPosition);
+  uint64_t size(const char* name, uint64_t min = 0);
+  bool flag(const char* name) { return count(name, 0, 1) == 1; }
+  float finite(const char* name);
+  DType dtype(DType last);
+
+  // The length of a list whose items have `fieldsEach` fields, all of which must be there.
+  uint32_t listLength(const char* name, size_t fieldsEach, uint32_t min);
+
+  Format format();
+
+  // `dense` must stay where it is, since a host input is later pointed at its staged copy.
+  void dense(Dense& dense, Access access);
+
+  Allocation& allocation();
+
+  // Reads an offset, and records `bytes` bytes from there as touched.
+  Touch range(Allocation& allocation, uint64_t bytes, uint32_t alignment, Access access);
+
+  std::span<std::byte> hostArray();
+
+  // Checks that nothing is left over, and that no byte is both read and written.
+  void finish() const;
+
+  std::vector<Touch> touches;
+  std::vector<Dense*> hostInputs;
+
+ private:
+  double next();
+
+  const Device& device_;
+  std::span<const double> fields_;
+  std::span<const std::span<std::byte>> arrays_;
+  std::array<std::optional<Buffer>, kMaxHostInputs> hostBuffers_;
+};
+
+}  // namespace metalkv
