@@ -1,0 +1,188 @@
+// The part of Metal that the simulator has, all of it in macOS 13 and on a paravirtual device.
+// scripts/apple/check-api.js checks each declaration.
+#pragma once
+
+#import <Foundation/Foundation.h>
+
+#pragma clang assume_nonnull begin
+
+typedef struct {
+  NSUInteger width;
+  NSUInteger height;
+  NSUInteger depth;
+} MTLSize;
+
+inline MTLSize MTLSizeMake(NSUInteger width, NSUInteger height, NSUInteger depth) {
+  return {width, height, depth};
+}
+
+enum MTLStorageMode : NSUInteger {
+  MTLStorageModeShared = 0,
+  MTLStorageModeManaged = 1,
+  MTLStorageModePrivate = 2,
+};
+
+enum MTLHazardTrackingMode : NSUInteger {
+  MTLHazardTrackingModeDefault = 0,
+  MTLHazardTrackingModeUntracked = 1,
+  MTLHazardTrackingModeTracked = 2,
+};
+
+typedef NSUInteger MTLResourceOptions;
+enum : MTLResourceOptions {
+  MTLResourceCPUCacheModeDefaultCache = 0,
+  MTLResourceStorageModeShared = 0,
+  MTLResourceStorageModePrivate = 32,
+  MTLResourceHazardTrackingModeUntracked = 256,
+  MTLResourceHazardTrackingModeTracked = 512,
+};
+
+enum MTLLanguageVersion : NSUInteger {
+  MTLLanguageVersion2_3 = 131075,
+  MTLLanguageVersion2_4 = 131076,
+  MTLLanguageVersion3_0 = 196608,
+};
+
+enum MTLDataType : NSUInteger {
+  MTLDataTypeFloat = 3,
+  MTLDataTypeInt = 29,
+  MTLDataTypeUInt = 33,
+  MTLDataTypeShort = 37,
+  MTLDataTypeUShort = 41,
+  MTLDataTypeBool = 53,
+};
+
+enum MTLCommandBufferStatus : NSUInteger {
+  MTLCommandBufferStatusNotEnqueued = 0,
+  MTLCommandBufferStatusEnqueued = 1,
+  MTLCommandBufferStatusCommitted = 2,
+  MTLCommandBufferStatusScheduled = 3,
+  MTLCommandBufferStatusCompleted = 4,
+  MTLCommandBufferStatusError = 5,
+};
+
+enum MTLCommandBufferError : NSUInteger {
+  MTLCommandBufferErrorInternal = 1,
+  MTLCommandBufferErrorTimeout = 2,
+  MTLCommandBufferErrorPageFault = 3,
+  MTLCommandBufferErrorOutOfMemory = 8,
+};
+
+enum MTLLibraryError : NSUInteger {
+  MTLLibraryErrorCompileFailure = 3,
+  MTLLibraryErrorFunctionNotFound = 5,
+};
+
+@protocol MTLDevice;
+@protocol MTLCommandQueue;
+@protocol MTLCommandBuffer;
+
+@protocol MTLResource <NSObject>
+@property(nullable, copy) NSString* label;
+@property(readonly) id<MTLDevice> device;
+@property(readonly) MTLStorageMode storageMode;
+@property(readonly) MTLHazardTrackingMode hazardTrackingMode;
+@end
+
+@protocol MTLBuffer <MTLResource>
+@property(readonly) NSUInteger length;
+- (void*)contents NS_RETURNS_INNER_POINTER;
+@end
+
+@interface MTLCompileOptions : NSObject
+@property(nonatomic) BOOL fastMathEnabled;
+@property(nonatomic) MTLLanguageVersion languageVersion;
+@end
+
+@interface MTLFunctionConstantValues : NSObject
+- (void)setConstantValue:(const void*)value type:(MTLDataType)type atIndex:(NSUInteger)index;
+@end
+
+@protocol MTLFunction <NSObject>
+@property(readonly) NSString* name;
+@end
+
+@protocol MTLLibrary <NSObject>
+@property(readonly) NSArray<NSString*>* functionNames;
+- (nullable id<MTLFunction>)newFunctionWithName:(NSString*)name;
+- (nullable id<MTLFunction>)newFunctionWithName:(NSString*)name
+                                 constantValues:(MTLFunctionConstantValues*)values
+                                          error:(NSError**)error;
+@end
+
+@protocol MTLComputePipelineState <NSObject>
+@property(readonly) NSUInteger maxTotalThreadsPerThreadgroup;
+@property(readonly) NSUInteger threadExecutionWidth;
+@property(readonly) NSUInteger staticThreadgroupMemoryLength;
+@end
+
+@protocol MTLCommandEncoder <NSObject>
+@property(nullable, copy) NSString* label;
+- (void)endEncoding;
+@end
+
+@protocol MTLComputeCommandEncoder <MTLCommandEncoder>
+- (void)setComputePipelineState:(id<MTLComputePipelineState>)state;
+- (void)setBuffer:(nullable id<MTLBuffer>)buffer
+           offset:(NSUInteger)offset
+          atIndex:(NSUInteger)index;
+- (void)setBytes:(const void*)bytes length:(NSUInteger)length atIndex:(NSUInteger)index;
+- (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index;
+- (void)dispatchThreadgroups:(MTLSize)threadgroups threadsPerThreadgroup:(MTLSize)threads;
+@end
+
+@protocol MTLBlitCommandEncoder <MTLCommandEncoder>
+- (void)copyFromBuffer:(id<MTLBuffer>)source
+          sourceOffset:(NSUInteger)sourceOffset
+              toBuffer:(id<MTLBuffer>)destination
+     destinationOffset:(NSUInteger)destinationOffset
+                  size:(NSUInteger)size;
+- (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value;
+@end
+
+typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
+
+@protocol MTLCommandBuffer <NSObject>
+@property(nullable, copy) NSString* label;
+@property(readonly) id<MTLDevice> device;
+@property(readonly) MTLCommandBufferStatus status;
+@property(nullable, readonly) NSError* error;
+- (nullable id<MTLComputeCommandEncoder>)computeCommandEncoder;
+- (nullable id<MTLBlitCommandEncoder>)blitCommandEncoder;
+- (void)addCompletedHandler:(MTLCommandBufferHandler)block;
+- (void)commit;
+- (void)waitUntilCompleted;
+@end
+
+@protocol MTLCommandQueue <NSObject>
+@property(nullable, copy) NSString* label;
+@property(readonly) id<MTLDevice> device;
+- (nullable id<MTLCommandBuffer>)commandBuffer;
+@end
+
+@protocol MTLDevice <NSObject>
+@property(readonly) NSString* name;
+@property(readonly) uint64_t registryID;
+@property(readonly) BOOL hasUnifiedMemory;
+@property(readonly) NSUInteger maxBufferLength;
+@property(readonly) uint64_t recommendedMaxWorkingSetSize;
+@property(readonly) NSUInteger maxThreadgroupMemoryLength;
+@property(readonly) MTLSize maxThreadsPerThreadgroup;
+- (nullable id<MTLCommandQueue>)newCommandQueue;
+- (nullable id<MTLBuffer>)newBufferWithLength:(NSUInteger)length
+                                      options:(MTLResourceOptions)options;
+- (nullable id<MTLBuffer>)newBufferWithBytes:(const void*)pointer
+                                      length:(NSUInteger)length
+                                     options:(MTLResourceOptions)options;
+- (nullable id<MTLLibrary>)newLibraryWithSource:(NSString*)source
+                                        options:(nullable MTLCompileOptions*)options
+                                          error:(NSError**)error;
+- (nullable id<MTLComputePipelineState>)newComputePipelineStateWithFunction:
+                                            (id<MTLFunction>)function
+                                                                      error:(NSError**)error;
+@end
+
+extern "C" id<MTLDevice> _Nullable MTLCreateSystemDefaultDevice(void) NS_RETURNS_RETAINED;
+extern "C" NSArray<id<MTLDevice>>* MTLCopyAllDevices(void) NS_RETURNS_RETAINED;
+
+#pragma clang assume_nonnull end

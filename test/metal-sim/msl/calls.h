@@ -1,0 +1,46 @@
+// What a running shader asks of the simulated GPU.
+#pragma once
+
+namespace metalsim {
+
+constexpr unsigned kSimdWidth = 32;
+
+// Where a call stands in the shader source.
+struct Place {
+  const char* file;
+  unsigned line;
+
+  static constexpr Place here(const char* file = __builtin_FILE(),
+                              unsigned line = __builtin_LINE()) {
+    return {file, line};
+  }
+};
+
+// The bits of mem_flags.
+enum Fence : unsigned { kFenceDevice = 1, kFenceThreadgroup = 2 };
+
+enum class LaneOp : unsigned { Read, Sum, Product, Max, Min, And, Or, Xor, SumBefore, SumThrough };
+enum class LaneType : unsigned { Float, Half, Signed, Unsigned };
+
+// Up to four components, each widened to 32 bits: halves travel as floats.
+using LaneValue = unsigned __attribute__((vector_size(16)));
+
+// `convergent` keeps the optimizer from giving the threads of a group different copies of a call.
+[[clang::convergent]] void threadgroupBarrier(unsigned fences, Place place);
+[[clang::convergent]] void simdgroupBarrier(unsigned fences, Place place);
+
+// Combines `value` across the SIMD group, or for Read returns the value of lane `source`.
+[[clang::convergent]] LaneValue acrossLanes(LaneOp op, LaneType type, LaneValue value,
+                                            unsigned source, Place place);
+unsigned currentLane();
+
+// The running threadgroup's copy of the variable that is declared `ordinal`th in the source.
+void* threadgroupVariable(unsigned ordinal, unsigned long bytes, unsigned long alignment);
+
+// The pipeline's value for a function constant, or null.
+const void* functionConstant(unsigned index);
+
+// Ends the dispatch with a violation.
+[[noreturn]] void undefinedBehaviour(const char* what, Place place);
+
+}  // namespace metalsim

@@ -1,0 +1,9 @@
+// The types and functions of <metal_stdlib>, as C++ that runs on the host.
+#pragma once
+#pragma clang system_header
+
+#include "atomic.h"
+#include "functions.h"
+#include "groups.h"
+#include "scalar.h"
+#include "vector.h"
