@@ -1,0 +1,220 @@
+// Cuts attention into tasks, and turns their partial results into the output.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "cpu/attention.h"
+
+namespace metalkv::cpu {
+namespace {
+
+// The queries and sums of one task, in floats. They stay in the second-level cache.
+constexpr uint64_t kTaskFloats = uint64_t{96} * 1024;
+
+// Tasks are cut to about this share of a thread's work, so that threads finish together.
+constexpr double kTasksPerThread = 4;
+
+constexpr uint64_t kLeastPartTokens = 128;
+
+// A task, and the parts into which its tokens are cut for several threads.
+struct Piece {
+  AttentionTask task;
+  bool tiled = false;
+  uint32_t parts = 1;
+  Partial* partials = nullptr;  // if there are several parts: [part][head][row]
+
+  uint64_t rowCount() const { return task.heads.size() * task.rows.size(); }
+};
+
+uint64_t floatsPerRow(const AttendOp& op) {
+  uint64_t floats = op.out.dim;
+  for (const Dense& queries : op.queries) floats += queries.dim;
+  return floats;
+}
+
+// Where the bulk of a task's tokens lies: all but the sinks of a window.
+Range bulkOf(const AttentionTask& task) {
+  if (task.op->indices) return task.tokens;
+  const std::span<const Segment> segments = segmentsOfRow(task.op->segments, task.sequence);
+  if (segments.empty()) return {};
+  const uint64_t windowStart = task.visibility().windowStart(task.positionOf(task.rows.first));
+  return {std::max<uint64_t>(windowStart, segments.front().position),
+          std::min(task.tokens.end, uint64_t{segments.back().position} + segments.back().count)};
+}
+
+AttentionTask taskOf(const AttendOp& op, uint32_t sequence, Range heads, Range rows) {
+  AttentionTask task{&op, sequence, heads, rows, {}};
+  task.tokens.end = op.indices ? op.indices->dim : task.positionOf(rows.end - 1) + 1;
+  return task;
+}
+
+double estimate(const AttentionTask& task) {
+  const AttendOp& op = *task.op;
+  uint64_t tokens = bulkOf(task).size() + 1;
+  if (op.window != 0)
+    tokens = std::min<uint64_t>(tokens, op.window) + std::min<uint64_t>(op.sinks, task.tokens.end);
+  const auto rows = static_cast<double>(std::max<uint64_t>(task.rows.size(), kBandRows));
+  return rows * static_cast<double>(tokens) *
+         static_cast<double>(task.heads.size() * floatsPerRow(op)) / kProductsPerNanosecond;
+}
+
+void planSequence(const AttendOp& op, uint32_t sequence, const Kernels& kernels,
+                  std::vector<Piece>& pieces) {
+  const uint64_t heads = op.planes[0].heads;
+  const uint64_t group = op.out.heads / heads;
+  const uint64_t rows = op.runs[sequence].count * group;
+  if (rows == 0) return;
+
+  // With indices each query has tokens of its own, so only its own heads can share them.
+  const uint64_t sharing = op.indices ? group : rows;
+  const bool tiled = sharing * 4 >= uint64_t{kernels.tileRows} * 3;
+  const uint64_t mostRows = roundUp(kTaskFloats / floatsPerRow(op), kernels.tileRows);
+  const uint64_t rowStep =
+      tiled ? roundUp(divideUp(sharing, divideUp(sharing, mostRows)), kernels.tileRows) : sharing;
+  const uint64_t headStep =
+      tiled ? 1 : std::max<uint64_t>(1, kTaskFloats / floatsPerRow(op) / sharing);
+
+  for (uint64_t head = 0; head < heads; head += headStep) {
+    for (uint64_t row = 0; row < rows;) {
+      const uint64_t end = std::min(row + rowStep, roundUp(row + 1, sharing));
+      pieces.push_back(
+          {taskOf(op, sequence, {head, std::min(heads, head + headStep)}, {row, end}), tiled});
+      row = end;
+    }
+  }
+}
+
+AttentionTask partOf(const Piece& piece, uint32_t part) {
+  AttentionTask task = piece.task;
+  const Range bulk = bulkOf(task);
+  const auto cut = [&](uint64_t index) {
+    return bulk.first + bulk.size() * index / piece.parts / 32 * 32;
+  };
+  if (part > 0) task.tokens.first = cut(part);
+  if (part + 1 < piece.parts) task.tokens.end = cut(part + 1);
+  return task;
+}
+
+Partial* takePartials(Scratch& scratch, uint64_t count, uint64_t dim) {
+  auto* partials = scratch.take<Partial>(count);
+  auto* sums = scratch.take<float>(count * dim);
+  for (uint64_t i = 0; i < count; i++) partials[i] = {kNoBase, 0, sums + i * dim};
+  return partials;
+}
+
+// Merges `count` partials of one row, which lie `stride` apart.
+void finishRow(const Partial* partials, uint64_t count, uint64_t stride, const float* sinkLogit,
+               uint64_t dim, float* out) {
+  const float sink = sinkLogit ? *sinkLogit * kLog2E : kNoBase;
+  float base = std::max(kNoBase, sink);
+  for (uint64_t i = 0; i < count; i++) base = std::max(base, partials[i * stride].base);
+  const auto weightOf = [&](float score) { return score == base ? 1.0F : std::exp2(score - base); };
+
+  float total = sinkLogit ? weightOf(sink) : 0;
+  for (uint64_t i = 0; i < count; i++)
+    total += partials[i * stride].total * weightOf(partials[i * stride].base);
+
+  for (uint64_t i = 0; i < count; i++) {
+    const Partial& partial = partials[i * stride];
+    const float factor = partial.total == 0 ? 0 : weightOf(partial.base) / total;
+    if (i == 0) {
+      for (uint64_t d = 0; d < dim; d++) out[d] = partial.sums[d] * factor;
+    } else {
+      for (uint64_t d = 0; d < dim; d++) out[d] += partial.sums[d] * factor;
+    }
+  }
+}
+
+void finish(const Piece& piece, const Partial* partials) {
+  const AttentionTask& task = piece.task;
+  const AttendOp& op = *task.op;
+  const auto* sinkLogits =
+      op.sinkLogits ? reinterpret_cast<const float*>(op.sinkLogits->data()) : nullptr;
+  for (uint64_t head = task.heads.first; head < task.heads.end; head++) {
+    for (uint64_t row = task.rows.first; row < task.rows.end; row++) {
+      finishRow(partials++, piece.parts, piece.rowCount(),
+                sinkLogits ? sinkLogits + task.queryHeadOf(head, row) : nullptr, op.out.dim,
+                reinterpret_cast<float*>(task.addressIn(op.out, head, row)));
+    }
+  }
+}
+
+void zeroPadding(const Dense& out, uint32_t sequence, const QueryRun& run) {
+  auto* values = reinterpret_cast<float*>(out.data());
+  const auto columnAt = [&](uint64_t column) { return values + out.indexOf(sequence, column, 0); };
+  const uint32_t first = run.count == 0 ? 0 : run.column;
+  std::fill(columnAt(0), columnAt(first), 0.0F);
+  std::fill(columnAt(first + run.count), columnAt(out.columns), 0.0F);
+}
+
+}  // namespace
+
+TokenWalk AttentionTask::walk() const {
+  const std::span<const Segment> segments = segmentsOfRow(op->segments, sequence);
+  TokenWalk walk(op->planes, segments, op->indices ? Range{} : tokens, visibility(),
+                 positionOf(rows.first));
+  if (op->indices) {
+    const Dense& indices = *op->indices;
+    const auto* list = reinterpret_cast<const int32_t*>(indices.data()) +
+                       indices.indexOf(sequence, columnOf(rows.first), 0);
+    walk.select({list + tokens.first, static_cast<size_t>(tokens.size())});
+  }
+  return walk;
+}
+
+double estimate(const AttendOp& op) {
+  const uint64_t heads = op.planes[0].heads;
+  double nanoseconds = static_cast<double>(op.out.bytes()) / kBytesPerNanosecond;
+  for (uint32_t sequence = 0; sequence < op.runs.size(); sequence++) {
+    const uint64_t rows = op.runs[sequence].count * (op.out.heads / heads);
+    if (rows > 0) nanoseconds += estimate(taskOf(op, sequence, {0, heads}, {0, rows}));
+  }
+  return nanoseconds;
+}
+
+void run(const AttendOp& op, const Context& context) {
+  std::vector<Piece> pieces;
+  for (uint32_t sequence = 0; sequence < op.runs.size(); sequence++) {
+    planSequence(op, sequence, context.kernels, pieces);
+    zeroPadding(op.out, sequence, op.runs[sequence]);
+  }
+
+  // Only a piece that outweighs a fair share is cut, so few partials outlive their tasks.
+  struct Part {
+    const Piece* piece;
+    uint32_t index;
+  };
+  std::vector<Part> parts;
+  Scratch shared;
+  const double fairShare = estimate(op) / (context.threads * kTasksPerThread);
+  for (Piece& piece : pieces) {
+    if (context.threads > 1) {
+      const auto wanted = static_cast<uint64_t>(std::lround(estimate(piece.task) / fairShare));
+      piece.parts =
+          std::max<uint64_t>(1, std::min(wanted, bulkOf(piece.task).size() / kLeastPartTokens));
+    }
+    if (piece.parts > 1)
+      piece.partials = takePartials(shared, piece.parts * piece.rowCount(), op.out.dim);
+    for (uint32_t index = 0; index < piece.parts; index++) parts.push_back({&piece, index});
+  }
+
+  context.pool.run(parts.size(), context.threads, [&](size_t index, Scratch& scratch) {
+    const Piece& piece = *parts[index].piece;
+    const auto attend = piece.tiled ? attendInTiles : attendInBands;
+    if (piece.parts > 1) {
+      const uint32_t part = parts[index].index;
+      attend(partOf(piece, part), context, scratch, piece.partials + part * piece.rowCount());
+    } else {
+      Partial* partials = takePartials(scratch, piece.rowCount(), op.out.dim);
+      attend(piece.task, context, scratch, partials);
+      finish(piece, partials);
+    }
+  });
+
+  if (context.pool.cancelled()) return;
+  for (const Piece& piece : pieces) {
+    if (piece.parts > 1) finish(piece, piece.partials);
+  }
+}
+
+}  // namespace metalkv::cpu

@@ -1,0 +1,68 @@
+// What the planner of attention (attend.cc) shares with its two methods.
+//
+// A "row" here is one query head of one query. The rows of a KV head are numbered query by query.
+// Scores are in units of log 2, so that a weight is a power of two.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+
+#include "cpu/operations.h"
+#include "cpu/tokens.h"
+
+namespace metalkv::cpu {
+
+constexpr float kLog2E = 1.442695041F;
+
+// The base of a softmax that has seen nothing. It is finite, so that -inf minus it is still -inf.
+constexpr float kNoBase = std::numeric_limits<float>::lowest();
+
+// A row's attention over some of its tokens. The result is sums / total.
+struct Partial {
+  float base;   // weights are 2^(score - base)
+  float total;  // of the weights
+  float* sums;  // of the weighted values
+};
+
+// Some rows of some KV heads of one sequence, over some of its tokens.
+struct AttentionTask {
+  const AttendOp* op = nullptr;
+  uint32_t sequence = 0;  // the row of the batch
+  Range heads;
+  Range rows;
+  Range tokens;  // positions, or with indices, places in the query's list
+
+  uint64_t group() const { return op->out.heads / op->planes[0].heads; }
+  uint64_t positionOf(uint64_t row) const { return op->runs[sequence].position + row / group(); }
+  uint64_t columnOf(uint64_t row) const { return op->runs[sequence].column + row / group(); }
+  uint64_t queryHeadOf(uint64_t head, uint64_t row) const { return head * group() + row % group(); }
+  Visibility visibility() const { return {op->window, op->sinks}; }
+  float scale() const { return op->scale * kLog2E; }
+
+  // Where one row's vector lies in a tensor of queries or results.
+  std::byte* addressIn(const Dense& dense, uint64_t head, uint64_t row) const {
+    return dense.data() +
+           dense.indexOf(sequence, columnOf(row), queryHeadOf(head, row)) * bytesOf(dense.dtype);
+  }
+
+  void capScores(const Kernels& kernels, float* scores, uint32_t count) const {
+    // Past this, a cap changes no score that f32 can weigh, and it would overflow in these units.
+    if (op->softcap != 0 && std::fabs(op->softcap) < 1e30F)
+      kernels.softcap(scores, count, op->softcap * kLog2E);
+  }
+
+  TokenWalk walk() const;
+};
+
+// Both methods fill in one partial for each row of each head, whose sums the caller provides.
+
+// For a few rows to a KV head, where reading the cache is the cost.
+void attendInBands(const AttentionTask& task, const Context& context, Scratch& scratch,
+                   Partial* partials);
+
+// For many rows of a single KV head, where arithmetic is the cost.
+void attendInTiles(const AttentionTask& task, const Context& context, Scratch& scratch,
+                   Partial* partials);
+
+}  // namespace metalkv::cpu

@@ -1,0 +1,51 @@
+#include "cpu/codec.h"
+
+#include <algorithm>
+
+namespace metalkv::cpu {
+namespace {
+
+// Quantized values pass through f32 on the stack, this many at a time.
+constexpr uint64_t kChunkValues = 1024;
+constexpr uint64_t kChunkGroups = kChunkValues / 32;
+
+}  // namespace
+
+void Codec::encode(const std::byte* source, DType from, std::byte* token, uint64_t first,
+                   uint64_t count) const {
+  if (!isQuantized(format_.dtype)) {
+    kernels_.convert(source, from, token + offsetOf(first), format_.dtype, count);
+    return;
+  }
+  alignas(64) float values[kChunkValues];
+  Affine affines[kChunkGroups];
+  for (uint64_t done = 0; done < count; done += kChunkValues) {
+    const uint64_t size = std::min(kChunkValues, count - done);
+    const uint64_t at = first + done;
+    kernels_.convert(source + done * bytesOf(from), from, values, DType::F32, size);
+    kernels_.quantize(format_, values, size, token + offsetOf(at), affines);
+    kernels_.convert(affines, DType::F32, token + affineOffsetOf(at / format_.groupSize),
+                     format_.scaleType, size / format_.groupSize * 2);
+  }
+}
+
+void Codec::decode(const std::byte* token, uint64_t first, uint64_t count, void* target,
+                   DType to) const {
+  if (!isQuantized(format_.dtype)) {
+    kernels_.convert(token + offsetOf(first), format_.dtype, target, to, count);
+    return;
+  }
+  alignas(64) float values[kChunkValues];
+  Affine affines[kChunkGroups];
+  for (uint64_t done = 0; done < count; done += kChunkValues) {
+    const uint64_t size = std::min(kChunkValues, count - done);
+    const uint64_t at = first + done;
+    kernels_.convert(token + affineOffsetOf(at / format_.groupSize), format_.scaleType, affines,
+                     DType::F32, size / format_.groupSize * 2);
+    kernels_.dequantize(format_, token + offsetOf(at), affines, size, values);
+    kernels_.convert(values, DType::F32, static_cast<std::byte*>(target) + done * bytesOf(to), to,
+                     size);
+  }
+}
+
+}  // namespace metalkv::cpu

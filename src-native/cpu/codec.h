@@ -1,0 +1,35 @@
+// Moves values into and out of one stored token, whatever its format.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/format.h"
+#include "cpu/kernels.h"
+
+namespace metalkv::cpu {
+
+// `first` and `count` are in values, and in a quantized format they cover whole groups. In a float
+// format they may run on into the tokens that follow.
+class Codec {
+ public:
+  Codec(const Kernels& kernels, const Format& format) : kernels_(kernels), format_(format) {}
+
+  void encode(const std::byte* source, DType from, std::byte* token, uint64_t first,
+              uint64_t count) const;
+  void decode(const std::byte* token, uint64_t first, uint64_t count, void* target, DType to) const;
+
+  // Where value `index`, or its code, lies in a token.
+  uint64_t offsetOf(uint64_t index) const { return index * bitsOf(format_.dtype) / 8; }
+
+  // Where the scale and bias of a quantized group lie in a token.
+  uint64_t affineOffsetOf(uint64_t group) const {
+    return format_.codeBytes() + group * 2 * bytesOf(format_.scaleType);
+  }
+
+ private:
+  const Kernels& kernels_;
+  const Format& format_;
+};
+
+}  // namespace metalkv::cpu

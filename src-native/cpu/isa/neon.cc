@@ -1,0 +1,83 @@
+// The kernels for arm64, where every processor has NEON.
+#include "cpu/kernels/prelude.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#include "cpu/kernels/table.h"
+
+namespace metalkv::cpu {
+namespace {
+
+struct Neon {
+  using Floats = float32x4_t;
+  using Ints = int32x4_t;
+  using Bits = uint32x4_t;
+
+  static constexpr const char* kName = "neon";
+  static constexpr size_t kLanes = 4;
+  static constexpr size_t kRegisters = 32;
+  static constexpr size_t kTileHeight = 4;
+  static constexpr size_t kTileWidth = 4;
+
+  static Floats mulAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  static Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+  static Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
+  static float largest(Floats v) { return vmaxnmvq_f32(v); }
+
+  template <size_t kCount>
+  METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
+    METALKV_UNROLL
+    for (size_t i = 0; i < kCount; i += 4) {
+      vst1q_f32(target + i, vpaddq_f32(vpaddq_f32(v[i], v[i + 1]), vpaddq_f32(v[i + 2], v[i + 3])));
+    }
+  }
+
+  static Floats loadF16(const std::byte* source) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(loadAs<uint16x4_t>(source)));
+  }
+
+  static Floats loadBF16(const std::byte* source) {
+    return vreinterpretq_f32_u32(vshll_n_u16(loadAs<uint16x4_t>(source), 16));
+  }
+
+  static void storeF16(std::byte* target, Floats v) {
+    storeAs(target, vreinterpret_u16_f16(vcvt_f16_f32(v)));
+  }
+
+  static void storeLow16(std::byte* target, Bits v) { storeAs(target, vmovn_u32(v)); }
+
+  static void storeLow8(std::byte* target, Bits v) {
+    storeAs<uint32_t>(target, vaddvq_u32(vshlq_u32(v, Ints{0, 8, 16, 24})));
+  }
+
+  static void storeLow4(std::byte* target, Bits v) {
+    storeAs<uint16_t>(target, vaddvq_u32(vshlq_u32(v, Ints{0, 4, 8, 12})));
+  }
+
+  static Floats decodeQ8(const std::byte* source, Floats scale, Floats bias) {
+    const Bits packed = vdupq_n_u32(loadAs<uint32_t>(source));
+    const Bits spread = {0xffffff00, 0xffffff01, 0xffffff02, 0xffffff03};  // 0xff selects a zero
+    const uint8x16_t codes = vqtbl1q_u8(vreinterpretq_u8_u32(packed), vreinterpretq_u8_u32(spread));
+    return mulAdd(vcvtq_f32_u32(vreinterpretq_u32_u8(codes)), scale, bias);
+  }
+
+  static Floats decodeQ4(const std::byte* source, Floats scale, Floats bias) {
+    // Each code stays where it is, as the bits worth 1 to 8 of a float that is 2^23, 2^19, 2^15 or
+    // 2^11.
+    const Bits packed = vreinterpretq_u32_u16(vdupq_n_u16(loadAs<uint16_t>(source)));
+    const Floats carrier = {0x1p23F, 0x1p19F, 0x1p15F, 0x1p11F};
+    const Floats carried =
+        vbslq_f32(Bits{0xf, 0xf0, 0xf00, 0xf000}, vreinterpretq_f32_u32(packed), carrier);
+    return mulAdd(carried - carrier, scale, bias);
+  }
+};
+
+}  // namespace
+
+const Kernels* neonKernels() { return &kKernels<Neon>; }
+
+}  // namespace metalkv::cpu
+#else
+const metalkv::cpu::Kernels* metalkv::cpu::neonKernels() { return nullptr; }
+#endif

@@ -1,0 +1,96 @@
+// Conversion and quantization of runs of values.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace metalkv::cpu {
+
+template <class Isa, DType kFrom, DType kTo>
+void convertRun(const std::byte* source, std::byte* target, uint64_t count) {
+  for (; count >= Isa::kLanes; count -= Isa::kLanes) {
+    storeFloats<Isa, kTo>(target, loadFloats<Isa, kFrom>(source));
+    source += Decoder<Isa, kFrom>::kBytes;
+    target += Decoder<Isa, kTo>::kBytes;
+  }
+  if (count == 0) return;
+  std::byte rest[sizeof(Vec<Isa>)] = {};
+  std::memcpy(rest, source, count * bytesOf(kFrom));
+  storeFloats<Isa, kTo>(rest, loadFloats<Isa, kFrom>(rest));
+  std::memcpy(target, rest, count * bytesOf(kTo));
+}
+
+// NaN and tiny values become +0, and the rest are clamped to the limit.
+template <class Isa>
+METALKV_INLINE Vec<Isa> loadCleaned(const float* source, float limit) {
+  const Vec<Isa> raw = load<Isa>(source);
+  const auto magnitude =
+      reinterpret_cast<Vec<Isa>>(reinterpret_cast<typename Isa::Bits>(raw) & 0x7fffffff);
+  const Vec<Isa> kept = magnitude >= kQuantizeFloor ? raw : Vec<Isa>{};
+  return Isa::max(splat<Isa>(-limit), Isa::min(splat<Isa>(limit), kept));
+}
+
+template <class Isa>
+METALKV_INLINE Affine fitValues(const Format& format, const float* values, float levels) {
+  const float limit = quantizeLimit(format.scaleType);
+  Vec<Isa> low = splat<Isa>(limit);
+  Vec<Isa> high = -low;
+  for (uint32_t i = 0; i < format.groupSize; i += Isa::kLanes) {
+    const Vec<Isa> cleaned = loadCleaned<Isa>(values + i, limit);
+    low = Isa::min(low, cleaned);
+    high = Isa::max(high, cleaned);
+  }
+  return fitGroup(-Isa::largest(-low), Isa::largest(high), levels, format.scaleType);
+}
+
+template <class Isa>
+void quantize(const Format& format, const float* values, uint32_t count, std::byte* codes,
+              Affine* affines) {
+  const bool nibbles = format.dtype == DType::Q4;
+  const float levels = nibbles ? 15 : 255;
+  const float limit = quantizeLimit(format.scaleType);
+  const size_t groupSize = format.groupSize;
+  const size_t groups = count / groupSize;
+
+  // Fitting a group is one long chain of steps. In a loop of their own, the chains overlap.
+  for (size_t group = 0; group < groups; group++) {
+    affines[group] = fitValues<Isa>(format, values + group * groupSize, levels);
+  }
+  for (size_t group = 0; group < groups; group++) {
+    const float bias = affines[group].bias;
+    const float scale = affines[group].scale == 0 ? kInfinity : affines[group].scale;
+    for (size_t i = group * groupSize; i < (group + 1) * groupSize; i += Isa::kLanes) {
+      const Vec<Isa> steps = (loadCleaned<Isa>(values + i, limit) - bias) / scale;
+      const Vec<Isa> rounded = Isa::min(splat<Isa>(levels), steps) + kRounder;
+      const auto code = reinterpret_cast<typename Isa::Bits>(rounded) & 0xff;
+      if (nibbles) {
+        Isa::storeLow4(codes + i / 2, code);
+      } else {
+        Isa::storeLow8(codes + i, code);
+      }
+    }
+  }
+}
+
+template <class Isa, DType kType>
+void decodeGroups(const std::byte* codes, const Affine* affines, uint32_t groups,
+                  uint32_t groupSize, float* values) {
+  Decoder<Isa, kType> decode;
+  for (uint32_t group = 0; group < groups; group++) {
+    decode.enter(affines, group);
+    for (uint32_t i = 0; i < groupSize; i += Isa::kLanes) {
+      store<Isa>(values, decode(codes));
+      values += Isa::kLanes;
+      codes += decode.kBytes;
+    }
+  }
+}
+
+template <class Isa>
+void dequantize(const Format& format, const std::byte* codes, const Affine* affines, uint32_t count,
+                float* values) {
+  const auto decode =
+      format.dtype == DType::Q4 ? decodeGroups<Isa, DType::Q4> : decodeGroups<Isa, DType::Q8>;
+  decode(codes, affines, count / format.groupSize, format.groupSize, values);
+}
+
+}  // namespace metalkv::cpu

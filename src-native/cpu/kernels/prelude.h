@@ -1,0 +1,21 @@
+// Everything that the kernels include from outside their folder.
+//
+// An instruction set's file includes this before it switches the compiler's target, and
+// kernels/table.h after. A shared inline function that was first seen after the switch would be
+// compiled for that target, and the linker might then pick that copy for every caller.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#include "cpu/kernels.h"
+#include "cpu/scalar.h"
+
+// Arrays of vectors stay in registers only if every loop over them is unrolled and every call
+// that takes them is inlined.
+#define METALKV_UNROLL _Pragma("GCC unroll 32")
+#define METALKV_INLINE inline __attribute__((always_inline))
