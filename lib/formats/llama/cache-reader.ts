@@ -1,0 +1,185 @@
+// Reads one cache of a llama.cpp sequence state, under a given guess at its layout.
+// docs/llama.md draws the layout.
+
+import { viewOf } from './bytes';
+import { Runs } from './runs';
+import { CHUNK_BYTES, type Source, type Steps } from './steps';
+
+// Far above any real value. They are what makes a wrong guess at the layout fail quickly.
+export const MAX_STREAMS = 256;
+const MAX_SEQUENCES_PER_CELL = 256;
+const MAX_LAYERS = 1024;
+const MAX_GGML_TYPE = 255;
+export const MAX_ROW_BYTES = CHUNK_BYTES;
+
+export const PLANE_HEADER_BYTES = 12;
+
+/**
+ * The keys or values of one layer: `lines` lines, each with `unitBytes` bytes for every cell. Plain
+ * rows make one line; a transposed V has a line for each element of a row.
+ */
+export interface Plane {
+  /** The ggml type. */
+  type: number;
+  offset: number;
+  lines: number;
+  unitBytes: number;
+}
+
+export interface ByteRange {
+  offset: number;
+  end: number;
+}
+
+export interface CellTable extends ByteRange {
+  cells: number;
+  /** The position of each cell. */
+  positions: Runs;
+}
+
+/** A stream that has cells. Its range is that of its cell table. */
+export interface Stream extends CellTable {
+  transposedValues: boolean;
+  keys: Plane[];
+  values: Plane[];
+}
+
+export interface Cache {
+  /** `null` for a stream without cells. */
+  streams: (Stream | null)[];
+  end: number;
+}
+
+/** What a state does not say about itself. */
+export interface Layout {
+  cellExtBytes: number;
+  /** Bytes between the layer count and the first plane. */
+  layerExtBytes: number;
+  hasValues: boolean;
+}
+
+/** The bytes do not fit a layout. Of several guesses, the one with most `records` read was best. */
+export class Malformed extends Error {
+  constructor(
+    message: string,
+    readonly records = 0,
+  ) {
+    super(message);
+  }
+}
+
+/** A plane's shape, or `null` if these bytes cannot be a plane's header. */
+export function parsePlaneHeader(
+  header: DataView,
+  transposed: boolean,
+): Omit<Plane, 'offset'> | null {
+  const type = header.getUint32(0, true);
+  const unitBytes = transposed ? header.getUint32(4, true) : Number(header.getBigUint64(4, true));
+  const lines = transposed ? header.getUint32(8, true) : 1;
+  const rowBytes = lines * unitBytes;
+  const isPlausible = type <= MAX_GGML_TYPE && rowBytes > 0 && rowBytes <= MAX_ROW_BYTES;
+  return isPlausible ? { type, lines, unitBytes } : null;
+}
+
+export class CacheReader {
+  private records = 0;
+
+  /** `tables` remembers cell tables by offset, between guesses with the same `cellExtBytes`. */
+  constructor(
+    private readonly source: Source,
+    private offset: number,
+    private readonly layout: Layout,
+    private readonly tables: Map<number, CellTable>,
+  ) {}
+
+  /** Throws `Malformed`. */
+  *read(): Steps<Cache> {
+    const streamCount = yield* this.u32('the stream count', 1, MAX_STREAMS);
+    const streams: (Stream | null)[] = [];
+    while (streams.length < streamCount) streams.push(yield* this.stream());
+    return { streams, end: this.offset };
+  }
+
+  private *stream(): Steps<Stream | null> {
+    const cells = yield* this.u32('the cell count', 0, 2 ** 32);
+    if (cells === 0) return null;
+    const table = this.tables.get(this.offset) ?? (yield* this.cellTable(cells));
+    this.tables.set(table.offset, table);
+    this.offset = table.end;
+    this.records += cells;
+
+    const transposedValues = (yield* this.u32('the flag for transposed V', 0, 1)) === 1;
+    const layers = yield* this.u32('the layer count', 0, MAX_LAYERS);
+    this.skip('the stream header', this.layout.layerExtBytes);
+    const keys = yield* this.planes('K', layers, cells, false);
+    const valueLayers = this.layout.hasValues ? layers : 0;
+    const values = yield* this.planes('V', valueLayers, cells, transposedValues);
+    return { ...table, transposedValues, keys, values };
+  }
+
+  private *cellTable(cells: number): Steps<CellTable> {
+    const offset = this.offset;
+    const fixedBytes = 8 + this.layout.cellExtBytes;
+    const positions = new Runs();
+    while (positions.total < cells) {
+      const leastBytes = (cells - positions.total) * fixedBytes;
+      this.require('the cell table', leastBytes);
+      const chunk = yield* this.source.read(this.offset, Math.min(leastBytes, CHUNK_BYTES));
+      this.offset += this.scanCells(viewOf(chunk), cells, positions);
+    }
+    return { offset, end: this.offset, cells, positions };
+  }
+
+  /** Adds the cells that begin in `chunk` to `positions`, and returns how many bytes they take. */
+  private scanCells(chunk: DataView, cells: number, positions: Runs): number {
+    let at = 0;
+    for (let cell = positions.total; cell < cells && at + 8 <= chunk.byteLength; cell++) {
+      const position = chunk.getInt32(at, true);
+      const sequences = chunk.getUint32(at + 4, true);
+      if (position < 0 || sequences > MAX_SEQUENCES_PER_CELL) {
+        const found = `position ${position} and ${sequences} sequences`;
+        throw this.malformed(`cell ${cell}, at byte ${this.offset + at}, has ${found}`);
+      }
+      positions.add(cell, position, 1);
+      at += 8 + this.layout.cellExtBytes + 4 * sequences;
+    }
+    return at;
+  }
+
+  private *planes(name: string, count: number, cells: number, transposed: boolean): Steps<Plane[]> {
+    const planes: Plane[] = [];
+    for (let layer = 0; layer < count; layer++) {
+      const what = `${name} of layer ${layer}`;
+      const at = this.skip(what, PLANE_HEADER_BYTES);
+      const header = viewOf(yield* this.source.read(at, PLANE_HEADER_BYTES));
+      const shape = parsePlaneHeader(header, transposed);
+      if (!shape) throw this.malformed(`${what}, at byte ${at}, has no valid type and row size`);
+      this.records++;
+      planes.push({ ...shape, offset: this.skip(what, cells * shape.lines * shape.unitBytes) });
+    }
+    return planes;
+  }
+
+  private *u32(what: string, min: number, max: number): Steps<number> {
+    const at = this.skip(what, 4);
+    const value = viewOf(yield* this.source.read(at, 4)).getUint32(0, true);
+    if (value >= min && value <= max) return value;
+    throw this.malformed(`${what}, at byte ${at}, is ${value} and not from ${min} to ${max}`);
+  }
+
+  /** Moves past `length` bytes, and returns where they start. */
+  private skip(what: string, length: number): number {
+    this.require(what, length);
+    this.offset += length;
+    return this.offset - length;
+  }
+
+  private require(what: string, length: number): void {
+    if (this.offset + length <= this.source.size) return;
+    throw this.malformed(`it is cut short: ${what} does not fit in its ${this.source.size} bytes`);
+  }
+
+  private malformed(message: string): Malformed {
+    return new Malformed(message, this.records);
+  }
+}

@@ -1,0 +1,168 @@
+// Finds the structure of a llama.cpp sequence state. Several things about a state are flagged
+// nowhere, so each possible layout is tried, and the one that explains the most bytes is kept.
+// A wrong guess can cost sharing but never correctness: the codec compares the bytes themselves.
+
+import { viewOf } from './bytes';
+import {
+  type ByteRange,
+  type Cache,
+  CacheReader,
+  type CellTable,
+  type Layout,
+  Malformed,
+  MAX_STREAMS,
+  parsePlaneHeader,
+  PLANE_HEADER_BYTES,
+} from './cache-reader';
+import type { Source, Steps } from './steps';
+
+const FILE_MAGIC = 0x67677371;
+const FILE_HEADER_BYTES = 12;
+const MEMORY_MAGICS = [0xaf143cd8, 0x4c4c414d];
+const MEMORY_HEADER_BYTES = 8;
+
+/** Files that are easily taken for a state. */
+const LOOKALIKES = new Map([
+  [0x46554747, 'it is a GGUF model'],
+  [0x6767736e, 'it is a session file of a whole context, not the state of one sequence'],
+]);
+
+const CELL_EXT_BYTES = [0, 8, 12];
+const LAYER_EXT_BYTES = [0, 8];
+
+/** Any caches past these count as tail. */
+const MAX_CACHES = 4;
+
+/** How a state begins. */
+export type StateHeader =
+  /** Written to a file. `tokens` is `null` where a server has packed other data among them. */
+  | { kind: 'file'; version: number; tokens: number | null }
+  /** Taken from memory with `llama_state_seq_get_data`. */
+  | { kind: 'memory'; sequenceId: number }
+  /** Taken from memory by an older build. */
+  | { kind: 'none' };
+
+interface Preamble {
+  header: StateHeader;
+  /** Empty except in a file. The first cache starts at its end. */
+  tokens: ByteRange;
+}
+
+export interface State extends Preamble {
+  cellExtBytes: number;
+  caches: Cache[];
+  /** Where the bytes that are not understood begin. */
+  tailOffset: number;
+}
+
+/** The state's structure, or why it has none. Reads only headers and cell tables. */
+export function* parseState(source: Source, cellExtHint?: number): Steps<State | Malformed> {
+  const preamble = yield* readPreamble(source);
+  if (preamble instanceof Malformed) return preamble;
+
+  let best: State | undefined;
+  const failures: Malformed[] = [];
+  for (const cellExtBytes of cellExtHint === undefined ? CELL_EXT_BYTES : [cellExtHint]) {
+    const tables = new Map<number, CellTable>();
+    for (const layerExtBytes of LAYER_EXT_BYTES) {
+      const guess = { source, tables, cellExtBytes, layerExtBytes };
+      const caches = yield* readCaches(guess, preamble.tokens.end, MAX_CACHES);
+      if (caches instanceof Malformed) {
+        failures.push(caches);
+        continue;
+      }
+      const state = { ...preamble, cellExtBytes, caches, tailOffset: endOf(caches) };
+      if (state.tailOffset === source.size) return state;
+      if (!hasRows(caches)) failures.push(new Malformed('it holds no K or V rows'));
+      else if (!best || state.tailOffset > best.tailOffset) best = state;
+    }
+  }
+  return best ?? failures.reduce((a, b) => (b.records > a.records ? b : a));
+}
+
+function* readPreamble(source: Source): Steps<Preamble | Malformed> {
+  if (source.size === 0) return new Malformed('it is empty');
+  if (source.size < MEMORY_HEADER_BYTES) return new Malformed('it is shorter than any header');
+  const start = viewOf(yield* source.read(0, Math.min(source.size, FILE_HEADER_BYTES + 4)));
+  const magic = start.getUint32(0, true);
+
+  if (magic === FILE_MAGIC) {
+    const words = source.size < FILE_HEADER_BYTES ? 0 : start.getUint32(8, true);
+    const end = FILE_HEADER_BYTES + 4 * words;
+    if (end > source.size) return new Malformed('it is cut short inside its header');
+    const isPacked = words > 0 && start.getInt32(FILE_HEADER_BYTES, true) === -1;
+    return {
+      header: { kind: 'file', version: start.getUint32(4, true), tokens: isPacked ? null : words },
+      tokens: { offset: FILE_HEADER_BYTES, end },
+    };
+  }
+  if (MEMORY_MAGICS.includes(magic)) {
+    return {
+      header: { kind: 'memory', sequenceId: start.getInt32(4, true) },
+      tokens: { offset: MEMORY_HEADER_BYTES, end: MEMORY_HEADER_BYTES },
+    };
+  }
+  const isStreamCount = magic >= 1 && magic <= MAX_STREAMS;
+  if (isStreamCount) return { header: { kind: 'none' }, tokens: { offset: 0, end: 0 } };
+
+  const hex = magic.toString(16).padStart(8, '0');
+  return new Malformed(LOOKALIKES.get(magic) ?? `it begins with an unknown magic number, 0x${hex}`);
+}
+
+interface Guess extends Omit<Layout, 'hasValues'> {
+  source: Source;
+  tables: Map<number, CellTable>;
+}
+
+/** From one to `limit` caches, each with or without V, that reach as far as possible. */
+function* readCaches(guess: Guess, offset: number, limit: number): Steps<Cache[] | Malformed> {
+  const withValues = yield* readCachesAs(true, guess, offset, limit);
+  const reached = withValues instanceof Malformed ? 0 : endOf(withValues);
+  if (reached === guess.source.size) return withValues;
+
+  const without = yield* readCachesAs(false, guess, offset, limit);
+  if (without instanceof Malformed || endOf(without) <= reached) return withValues;
+  // A cache that is cut short or damaged in its V must not pass for one without V.
+  if (!hasRows(without.slice(1)) && (yield* valuesFollow(guess.source, without[0]))) {
+    return withValues;
+  }
+  return without;
+}
+
+function* readCachesAs(
+  hasValues: boolean,
+  guess: Guess,
+  offset: number,
+  limit: number,
+): Steps<Cache[] | Malformed> {
+  let first: Cache;
+  try {
+    const layout = { ...guess, hasValues };
+    first = yield* new CacheReader(guess.source, offset, layout, guess.tables).read();
+  } catch (error) {
+    if (error instanceof Malformed) return error;
+    throw error;
+  }
+  if (limit === 1 || first.end === guess.source.size) return [first];
+  const rest = yield* readCaches(guess, first.end, limit - 1);
+  return rest instanceof Malformed ? [first] : [first, ...rest];
+}
+
+function* valuesFollow(source: Source, cache: Cache): Steps<boolean> {
+  const stream = cache.streams.at(-1);
+  if (!stream || cache.end + PLANE_HEADER_BYTES > source.size) return false;
+  const header = viewOf(yield* source.read(cache.end, PLANE_HEADER_BYTES));
+  const plane = parsePlaneHeader(header, stream.transposedValues);
+  if (!plane) return false;
+  // Recurrent state begins with one cell at the last position, which reads as f16 rows that long.
+  const lastPosition = stream.positions.valueRange().end - 1;
+  return plane.type !== 1 || plane.unitBytes !== lastPosition;
+}
+
+function hasRows(caches: Cache[]): boolean {
+  return caches.some((cache) => cache.streams.some((stream) => stream?.keys.length));
+}
+
+function endOf(caches: Cache[]): number {
+  return caches[caches.length - 1].end;
+}

@@ -1,0 +1,36 @@
+/**
+ * Stores a llama.cpp sequence state as an exact delta against its prefix. Needs no device, and does
+ * not load the native addon.
+ *
+ * @packageDocumentation
+ */
+
+export { type ErrorCode, MetalKVError } from './errors';
+export type { EncodeOptions, InspectOptions } from './formats/llama/arguments';
+export {
+  decodeDeltaFile,
+  type DeltaSizes,
+  encodeDeltaFile,
+  type FileOptions,
+  inspectStateFile,
+  type ParentFile,
+} from './formats/llama/files';
+export type {
+  DeltaInfo,
+  Inspection,
+  PlaneInfo,
+  StateInfo,
+  StreamInfo,
+  UnreadableInfo,
+} from './formats/llama/inspect';
+export {
+  decodeDelta,
+  type DecodeOptions,
+  deltaParentId,
+  type EncodedDelta,
+  encodeDelta,
+  inspectState,
+  isDelta,
+  type Parent,
+} from './formats/llama/memory';
+export type { StateHeader } from './formats/llama/state';
