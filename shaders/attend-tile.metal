@@ -1,0 +1,190 @@
+// Attention in general: many queries, any head size and grouping, the latent form, and indices.
+//
+// A threadgroup takes up to 32 query vectors that share a KV head, so that each token is loaded and
+// converted once for them all. tile.h tells how its threads share the work.
+
+#include "softmax.h"
+#include "tile.h"
+
+constant uint kLatent [[function_constant(kLatentIndex)]];
+constant uint kValueChunks [[function_constant(kValueChunksIndex)]];  // for each threadgroup
+
+// Marks the weight of a token that is loaded for other queries of the tile, and hidden from this.
+constant constexpr float kHidden = -1.0f;
+
+inline bool sees(constant AttendParams& params, uint query, uint position) {
+  return position <= query && (query - position < params.window || position < params.sinks);
+}
+
+struct Located {
+  uint position;  // kNone if there is no token, and then the planes are null
+  const device uchar* planes[2];
+};
+
+// The last span that begins at or before `position`, or else the first.
+inline uint findPosition(const device KeySpan* spans, uint count, uint position) {
+  uint found = 0;
+  while (count > 1) {
+    const uint lower = count / 2;
+    if (spans[found + lower].position <= position) found += lower;
+    count -= lower;
+  }
+  return found;
+}
+
+inline Located locate(thread const Slots& slots, constant AttendParams& params,
+                      const device KeySpan* spans, const device AttendTask& task, uint visit) {
+  Located token = {kNone, {nullptr, nullptr}};
+  if (visit >= task.end) return token;
+
+  uint found = 0;
+  uint offset = 0;
+  if (params.indices.start == kNoAddress) {
+    found = findSpan(spans, task.spanCount, tokenAt(task, visit));
+    offset = tokenAt(task, visit) - spans[found].start;
+  } else {
+    // Read as unsigned, a negative index is later than every query.
+    const device uchar* list = pointerTo(slots, params.indices, task.row, task.column, 0);
+    const uint position = reinterpret_cast<const device uint*>(list)[visit];
+    if (!sees(params, task.position, position)) return token;
+    found = findPosition(spans, task.spanCount, position);
+    offset = position - spans[found].position;
+    if (offset >= spans[found].count) return token;
+  }
+  token.position = spans[found].position + offset;
+  UNROLL for (uint which = 0; which < 2; ++which) {
+    token.planes[which] = tokenIn(slots, spans[found], params.planes[which], which, offset);
+  }
+  return token;
+}
+
+// Adds a chunk of `count` weighted values to `sums[4]`, one quad for each of this thread's vectors.
+inline void addValueChunk(thread const Tile& block, const threadgroup float4* weights, uint count,
+                          bool masked, float4 factor, thread float4* sums) {
+  float4 added[4];
+  UNROLL for (uint v = 0; v < 4; ++v) added[v] = sums[v] * factor[v];
+  const threadgroup float4* values = block.tokens + block.lane;
+  if (masked) {
+    for (uint t = 0; t < count; ++t) {
+      const float4 weight = weights[t];
+      UNROLL for (uint v = 0; v < 4; ++v) {
+        if (weight[v] != kHidden) added[v] += values[t * kTilePitch] * weight[v];
+      }
+    }
+  } else {
+    for (uint t = 0; t < count; ++t) {
+      const float4 weight = weights[t];
+      UNROLL for (uint v = 0; v < 4; ++v) added[v] += values[t * kTilePitch] * weight[v];
+    }
+  }
+  UNROLL for (uint v = 0; v < 4; ++v) sums[v] = added[v];
+}
+
+kernel void kv_attend_tile(
+    SLOT_ARGUMENTS,  // pages [tokens, KV heads, dim]; queries and out [rows, columns, heads, dim]
+    constant AttendParams& params [[buffer(kParamsIndex)]],
+    const device KeySpan* allSpans [[buffer(kSpansIndex)]],  // [spans of all rows]
+    const device AttendTask* tasks [[buffer(kTasksIndex)]],  // [tasks]
+    device float* scratch [[buffer(kScratchIndex)]],  // [partitions, queries, heads, 2 + dim]
+    uint3 group [[threadgroup_position_in_grid]],  // (KV head and block, task, slice of the values)
+    uint3 local [[thread_position_in_threadgroup]], uint3 size [[threads_per_threadgroup]]) {
+  // Queries, the board and weights [teams, tokens] take turns in `shared`, between barriers.
+  threadgroup float4 shared[kTileVectors * kTilePitch];
+  threadgroup float4 tokens[kTileTokens * kTilePitch];
+  threadgroup uint positions[kTileTokens];
+  const Slots slots = {{SLOT_POINTERS}};
+  const Lanes lanes = {shared, local.x, size.x};
+  const Tile block = makeTile(shared, tokens, lanes);
+  threadgroup float4* weights = shared + block.team * kTileTokens;
+
+  // The vectors of a KV head are numbered query * groupSize + head in the group.
+  const device AttendTask& task = tasks[group.y];
+  const device KeySpan* spans = allSpans + task.firstSpan;
+  const uint groupSize = params.groupSize;
+  const uint kvHead = group.x / params.blocks;
+  const uint firstVector = group.x % params.blocks * (lanes.count / 4);
+  const uint vectors = min(task.queries * groupSize - firstVector, lanes.count / 4);
+  const uint ownVector = firstVector + 4 * block.team;
+  const uint valuePlane = kLatent != 0 ? 0U : 1U;
+  const uint valueDim = params.out.dim;
+  const uint firstValue = group.z * kValueChunks * kTileChunk;
+
+  const uint loaded = firstVector + block.loadedVector;
+  HeadVector queries[2];
+  UNROLL for (uint which = 0; which < 2; ++which) {
+    const bool present = block.loadedVector < vectors && (which == 0 || kLatent != 0);
+    queries[which] =
+        denseVector(slots, params.queries[which], task.row, task.column + loaded / groupSize,
+                    kvHead * groupSize + loaded % groupSize, present);
+  }
+  const uint4 ownPositions =
+      uint4(task.position) + (uint4(ownVector) + uint4(0, 1, 2, 3)) / uint4(groupSize);
+
+  Softmax state = emptySoftmax();
+  float4 sums[kMaxValueChunks][4];
+  UNROLL for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
+    UNROLL for (uint v = 0; v < 4; ++v) sums[chunk][v] = float4(0.0f);
+  }
+
+  for (uint visit = task.begin; visit < task.end; visit += kTileTokens) {
+    const uint count = min(task.end - visit, uint(kTileTokens));
+    const Located token = locate(slots, params, spans, task, visit + block.loadedToken);
+    if (block.tokenLane == 0) positions[block.loadedToken] = token.position;
+
+    float4 logits[2] = {float4(0.0f), float4(0.0f)};
+    const HeadVector key = cachedVector(token.planes[0], params.planes[0], 0, kvHead);
+    addDots(block, queries[0], key, vectors, logits);
+    if (kLatent != 0) {
+      const HeadVector rope = cachedVector(token.planes[1], params.planes[1], 1, kvHead);
+      addDots(block, queries[1], rope, vectors, logits);
+    }
+
+    bool4 seen[2];
+    UNROLL for (uint t = 0; t < 2; ++t) {
+      const uint position = positions[block.lane + t * kTileTeam];
+      seen[t] =
+          bool4(sees(params, ownPositions.x, position), sees(params, ownPositions.y, position),
+                sees(params, ownPositions.z, position), sees(params, ownPositions.w, position));
+      logits[t] = logitsOf(params, logits[t], seen[t]);
+    }
+    // Only at the edges of causality and of the window do the queries of a tile see differently.
+    const bool masked =
+        task.queries > 1 && (positions[count - 1] > task.position ||
+                             task.position + task.queries - 1 - positions[0] >= params.window);
+    const float4 factor =
+        raisePeak(state, maxAcross(lanes, max(logits[0], logits[1]), 1, kTileTeam));
+
+    meet();
+    UNROLL for (uint t = 0; t < 2; ++t) {
+      weights[block.lane + t * kTileTeam] =
+          select(float4(masked ? float(kHidden) : 0.0f), weigh(state, logits[t], seen[t]), seen[t]);
+    }
+
+    const HeadVector value =
+        cachedVector(token.planes[valuePlane], params.planes[valuePlane], valuePlane, kvHead);
+    UNROLL for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
+      const uint offset = firstValue + chunk * kTileChunk;
+      if (offset < valueDim) {
+        if (chunk > 0) meet();
+        loadTokenChunk(block, value, offset);
+        meet();
+        if (4 * block.team < vectors && offset + 4 * block.lane < valueDim) {
+          addValueChunk(block, weights, count, masked, factor, sums[chunk]);
+        }
+      }
+    }
+  }
+
+  state.total = sumAcross(lanes, state.total, 1, kTileTeam);
+  UNROLL for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
+    UNROLL for (uint v = 0; v < 4; ++v) {
+      const uint own = ownVector + v;
+      const Result result = {own / groupSize * params.heads + kvHead * groupSize + own % groupSize,
+                             firstValue + chunk * kTileChunk + 4 * block.lane, state.peak[v],
+                             state.total[v], sums[chunk][v]};
+      if (4 * block.team + v < vectors && result.index < valueDim) {
+        emitResult(slots, params, task, scratch, result);
+      }
+    }
+  }
+}

@@ -1,0 +1,44 @@
+// Reductions across the threads of a threadgroup. All its threads must call them together.
+#pragma once
+
+#include "pointers.h"
+
+// Whether SIMD shuffles passed the probe. Without them, only threadgroup memory is used.
+constant uint kShuffle [[function_constant(kShuffleIndex)]];
+
+struct Lanes {
+  threadgroup float4* board;  // [count]; a reduction may overwrite it, after a barrier
+  uint index;
+  uint count;  // a power of two, from kShuffleWidth to kMaxLanes
+};
+
+inline void meet() { threadgroup_barrier(mem_flags::mem_threadgroup); }
+
+// The value of lane `index ^ apart`.
+inline float4 swapWith(thread const Lanes& lanes, float4 value, uint apart) {
+  if (kShuffle != 0 && apart < kShuffleWidth) return simd_shuffle_xor(value, ushort(apart));
+  meet();
+  lanes.board[lanes.index] = value;
+  meet();
+  return lanes.board[lanes.index ^ apart];
+}
+
+// Sums over the lanes that are a multiple of `stride` apart within each aligned run of `width`.
+inline float4 sumAcross(thread const Lanes& lanes, float4 value, uint stride, uint width) {
+  for (uint apart = stride; apart < width; apart *= 2) value += swapWith(lanes, value, apart);
+  return value;
+}
+
+inline float4 maxAcross(thread const Lanes& lanes, float4 value, uint stride, uint width) {
+  for (uint apart = stride; apart < width; apart *= 2) {
+    value = max(value, swapWith(lanes, value, apart));
+  }
+  return value;
+}
+
+// Of each two lanes `apart`, the lower gets the sum of their `low` and the upper of their `high`.
+// Two sums thus advance for the price of one exchange.
+inline float4 foldPair(thread const Lanes& lanes, float4 low, float4 high, uint apart) {
+  const bool upper = (lanes.index & apart) != 0;
+  return (upper ? high : low) + swapWith(lanes, upper ? low : high, apart);
+}

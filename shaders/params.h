@@ -1,0 +1,203 @@
+// What the host and the kernels agree on. It is compiled as both C++ and Metal, so its structs hold
+// only fixed-width scalars, which the two lay out alike.
+#pragma once
+
+#ifdef __METAL_VERSION__
+#include <metal_stdlib>
+#define METALKV_CONSTANT constant constexpr
+#else
+#include <cstdint>
+#define METALKV_CONSTANT inline constexpr
+#endif
+
+namespace gpu {
+
+// Every buffer that a dispatch touches is bound whole and once, in one of its first `kSlots`
+// arguments. Pages and tensors may then share a buffer without two arguments being aliases.
+METALKV_CONSTANT uint32_t kSlots = 24;
+
+enum ArgumentIndex {
+  kParamsIndex = 24,
+  kSpansIndex = 25,
+  kTasksIndex = 26,
+  kScratchIndex = 27,
+};
+
+// A slot in the top byte, and a byte offset below it.
+typedef uint64_t Address;
+METALKV_CONSTANT uint32_t kSlotShift = 56;
+METALKV_CONSTANT Address kNoAddress = 0xffffffffffffffffUL;
+METALKV_CONSTANT uint32_t kNone = 0xffffffffU;
+
+// Function constants, all of type uint.
+enum ConstantIndex {
+  kShuffleIndex = 0,
+  kFirstTypeIndex = 1,
+  kFirstScaleTypeIndex = 2,
+  kSecondTypeIndex = 3,
+  kSecondScaleTypeIndex = 4,
+  kLatentIndex = 5,
+  kTeamIndex = 6,
+  kLaneQuadsIndex = 7,
+  kHeadQuadsIndex = 8,
+  kValueChunksIndex = 9,
+  kConstantCount = 10,
+};
+
+// The numbers of metalkv::DType.
+METALKV_CONSTANT uint32_t kF32 = 0;
+METALKV_CONSTANT uint32_t kF16 = 1;
+METALKV_CONSTANT uint32_t kBF16 = 2;
+METALKV_CONSTANT uint32_t kQ8 = 4;
+METALKV_CONSTANT uint32_t kQ4 = 5;
+
+// Threads that shuffle values among themselves, and the most that reduce together.
+METALKV_CONSTANT uint32_t kShuffleWidth = 32;
+METALKV_CONSTANT uint32_t kMaxLanes = 128;
+
+// One token of one plane of a cache.
+struct Plane {
+  uint32_t type;
+  uint32_t scaleType;
+  uint32_t groupShift;  // log2 of the values that share a scale and a bias
+  uint32_t heads;
+  uint32_t dim;
+  uint32_t codeBytes;  // where the scales and biases begin
+  uint32_t tokenBytes;
+  uint32_t unused;
+};
+
+// [rows, columns, heads, dim] in either layout. Strides are in bytes.
+struct Tensor {
+  Address start;  // kNoAddress for a tensor that was not given
+  uint64_t rowStride;
+  uint64_t columnStride;
+  uint64_t headStride;
+  uint32_t type;
+  uint32_t dim;
+};
+
+// ---- Store, ring and shift
+
+// A segment. The tokens of a dispatch are numbered through its spans, in order.
+struct MoveSpan {
+  Address planes[3];  // kNoAddress for padding, which is fetched as zeros
+  uint32_t start;     // the number of its first token
+  uint32_t row;
+  uint32_t column;
+  uint32_t position;
+};
+
+struct MoveParams {
+  Plane planes[3];
+  Tensor tensors[3];
+  uint32_t spanCount;
+  uint32_t tokens;
+  uint32_t lanes;  // threads that share one token of one plane
+  uint32_t ringCapacity;
+  uint32_t ringSinks;
+  uint32_t unused;
+};
+
+// ---- Copy
+
+METALKV_CONSTANT uint32_t kCopyBytesPerThread = 64;
+
+// Each threadgroup copies one block. The blocks of a dispatch are numbered through its spans.
+struct CopySpan {
+  Address source;
+  Address target;
+  uint64_t bytes;
+  uint32_t start;  // the number of its first block
+  uint32_t unused;
+};
+
+struct CopyParams {
+  uint32_t spanCount;
+};
+
+// ---- Attention
+
+// A tile is a block of query vectors against a block of tokens, taken a chunk of values at a time.
+METALKV_CONSTANT uint32_t kTileVectors = 32;
+METALKV_CONSTANT uint32_t kTileTokens = 32;
+METALKV_CONSTANT uint32_t kTileChunk = 64;
+METALKV_CONSTANT uint32_t kMaxValueChunks = 8;  // longer values are shared between threadgroups
+
+// The decode kernel holds this many quads (four floats) of query heads, and of a head in each lane.
+METALKV_CONSTANT uint32_t kMaxHeadQuads = 2;
+METALKV_CONSTANT uint32_t kMaxLaneQuads = 2;
+
+// A segment. The tokens of each row are numbered from 0 through its spans, in order of position.
+struct KeySpan {
+  Address planes[2];
+  uint32_t start;  // the number of its first token
+  uint32_t count;
+  uint32_t position;
+  uint32_t unused;
+};
+
+METALKV_CONSTANT uint32_t kSinkLogits = 0xfffffffeU;
+
+// Consecutive queries of one row, against one partition of the tokens that they see.
+struct AttendTask {
+  uint32_t row;
+  uint32_t column;
+  uint32_t position;
+  uint32_t queries;
+  uint32_t firstSpan;
+  uint32_t spanCount;
+  // Visits [begin, end) go to token `visit` below `sinkEnd`, and to `visit + skip` from there on.
+  // With indices, a visit is to a place in the query's list.
+  uint32_t begin;
+  uint32_t end;
+  uint32_t sinkEnd;
+  uint32_t skip;
+  // The rest are offsets in the scratch floats, or kNone. Each has an entry for each query and
+  // head.
+  uint32_t partial;     // where a partition leaves its result; kNone if it is the only one
+  uint32_t partitions;  // for the merge: how many results lie there, one after another
+  uint32_t prior;       // the peak and total behind what `out` already holds; or kSinkLogits
+  uint32_t carry;       // where to leave them for a later pass
+};
+
+// A partial result is its peak, its total, then its weighted sum of values.
+METALKV_CONSTANT uint32_t kSoftmaxFloats = 2;
+
+struct AttendParams {
+  Plane planes[2];
+  Tensor queries[2];
+  Tensor out;
+  Tensor sinkLogits;
+  Tensor indices;
+  uint32_t heads;      // query heads
+  uint32_t groupSize;  // query heads for each KV head
+  uint32_t blocks;     // threadgroups that share the query vectors of one task and KV head
+  uint32_t window;     // kNone if there is none
+  uint32_t sinks;
+  float scale;
+  float softcap;
+  uint32_t unused;
+};
+
+// ---- Top-k
+
+// One query. Offsets count 64-bit candidates in the scratch memory.
+struct TopKTask {
+  uint32_t row;
+  uint32_t column;
+  uint32_t firstSpan;
+  uint32_t spanCount;
+  uint32_t candidates;
+  uint32_t count;
+  uint32_t chosen;  // where the best k go; the same as `candidates` if there are no more than k
+};
+
+struct TopKParams {
+  Plane keys;
+  Tensor queries;
+  Tensor weights;  // its dim is the number of heads
+  Tensor out;      // its dim is k
+};
+
+}  // namespace gpu

@@ -1,0 +1,108 @@
+// The running softmax of the attention kernels, and where their results go.
+#pragma once
+
+#include "lanes.h"
+#include "vectors.h"
+
+// For four query vectors: the largest logit so far, and the sum of exp(logit - peak). A team shares
+// the peak, while each of its lanes keeps the total of its own tokens.
+struct Softmax {
+  float4 peak;
+  float4 total;
+};
+
+inline Softmax emptySoftmax() {
+  const Softmax empty = {float4(-FLT_MAX), float4(0.0f)};
+  return empty;
+}
+
+// Hidden logits are replaced, never multiplied away: they may be NaN.
+inline float4 logitsOf(constant AttendParams& params, float4 dots, bool4 seen) {
+  float4 logits = dots * params.scale;
+  if (params.softcap != 0.0f) logits = tanh(logits / params.softcap) * params.softcap;
+  return select(float4(-FLT_MAX), logits, seen);
+}
+
+// Raises the peak to `peak`, and gives the factor by which earlier sums must shrink.
+inline float4 raisePeak(thread Softmax& state, float4 peak) {
+  const float4 raised = max(state.peak, peak);
+  const float4 factor = exp(state.peak - raised);
+  state.peak = raised;
+  state.total *= factor;
+  return factor;
+}
+
+// Counts one token in, and gives its weights.
+inline float4 weigh(thread Softmax& state, float4 logits, bool4 seen) {
+  const float4 weights = select(float4(0.0f), exp(logits - state.peak), seen);
+  state.total += weights;
+  return weights;
+}
+
+inline uint tokenAt(const device AttendTask& task, uint visit) {
+  return visit < task.sinkEnd ? visit : visit + task.skip;
+}
+
+// One quad of one query vector's result, not yet divided by its total.
+struct Result {
+  uint member;  // query * heads + head, within the task
+  uint index;   // of the quad's first value
+  float peak;
+  float total;
+  float4 sum;
+};
+
+// Joins a result with what came before it, a sink logit or an earlier pass, and writes `out`.
+inline void finishResult(thread const Slots& slots, constant AttendParams& params,
+                         const device AttendTask& task, device float* scratch,
+                         thread const Result& result) {
+  const uint head = result.member % params.heads;
+  const uint column = task.column + result.member / params.heads;
+  device uchar* out = pointerTo(slots, params.out, task.row, column, head);
+
+  float priorPeak = -FLT_MAX;
+  float priorTotal = 0.0f;
+  float4 priorMean = float4(0.0f);
+  if (task.prior == kSinkLogits) {
+    const device uchar* logits = pointerTo(slots, params.sinkLogits.start);
+    priorPeak = as_type<float>(loadElement(logits, kF32, head));
+    priorTotal = 1.0f;
+  } else if (task.prior != kNone) {
+    const device float* prior = scratch + task.prior + result.member * kSoftmaxFloats;
+    priorPeak = prior[0];
+    priorTotal = prior[1];
+    priorMean = as_type<float4>(loadQuad(out, kF32, result.index, params.out.dim));
+  }
+
+  const float peak = max(result.peak, priorPeak);
+  const float factor = exp(result.peak - peak);
+  const float priorWeight = priorTotal * exp(priorPeak - peak);
+  const float total = result.total * factor + priorWeight;
+  float4 mean = float4(0.0f);
+  if (total != 0.0f) mean = (result.sum * factor + priorMean * priorWeight) / total;
+  storeQuad(out, kF32, result.index, params.out.dim, as_type<uint4>(mean));
+
+  if (task.carry != kNone && result.index == 0) {
+    device float* carry = scratch + task.carry + result.member * kSoftmaxFloats;
+    carry[0] = peak;
+    carry[1] = total;
+  }
+}
+
+// Finishes the result of a task's only partition, and leaves any other for the merge.
+inline void emitResult(thread const Slots& slots, constant AttendParams& params,
+                       const device AttendTask& task, device float* scratch,
+                       thread const Result& result) {
+  if (task.partial == kNone) {
+    finishResult(slots, params, task, scratch, result);
+    return;
+  }
+  const uint dim = params.out.dim;
+  device float* partial = scratch + task.partial + result.member * (kSoftmaxFloats + dim);
+  if (result.index == 0) {
+    partial[0] = result.peak;
+    partial[1] = result.total;
+  }
+  storeQuad(reinterpret_cast<device uchar*>(partial + kSoftmaxFloats), kF32, result.index, dim,
+            as_type<uint4>(result.sum));
+}

@@ -1,0 +1,53 @@
+// What the encoders work with, and the one way that they dispatch a kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "metal/bindings.h"
+#include "metal/objc.h"
+#include "metal/pipelines.h"
+#include "metal/stream.h"
+#include "metal/workspace.h"
+
+namespace metalkv::mtl {
+
+using Bytes = std::span<const std::byte>;
+
+template <typename Params>
+Bytes asBytes(const Params& params) {
+  return {reinterpret_cast<const std::byte*>(&params), sizeof(Params)};
+}
+
+template <typename Entry>
+Bytes asBytes(const std::vector<Entry>& table) {
+  return {reinterpret_cast<const std::byte*>(table.data()), table.size() * sizeof(Entry)};
+}
+
+// Arguments that are empty are not bound.
+struct Launch {
+  const Pipeline* pipeline = nullptr;
+  const Bindings* bindings = nullptr;
+  Bytes params = {};
+  Bytes spans = {};  // each table has at most Workspace::maxEntries
+  Bytes tasks = {};
+  MTLSize groups = {1, 1, 1};
+  MTLSize threads = {1, 1, 1};
+  uint64_t threadgroupBytes = 0;
+  uint64_t multiplyAdds = 0;  // a rough measure of its length
+};
+
+struct Context {
+  Context(id<MTLDevice> device, uint64_t workspaceBytes)
+      : pipelines(device), workspace(device, workspaceBytes), stream(device) {}
+
+  void launch(const Launch& launch);
+
+  Pipelines pipelines;
+  Workspace workspace;
+  Stream stream;  // last, so that it has waited for running work before the others go
+};
+
+}  // namespace metalkv::mtl

@@ -1,0 +1,51 @@
+#include "metal/context.h"
+
+#include <cstring>
+
+#include "metal/sizes.h"
+
+namespace metalkv::mtl {
+namespace {
+
+uint64_t ringBytesFor(Bytes table) {
+  if (table.size() <= Workspace::kMaxInlineBytes) return 0;
+  return roundUp(table.size(), Workspace::kAlignment);
+}
+
+}  // namespace
+
+void Context::launch(const Launch& launch) {
+  // Room for both tables comes first, because taking it may commit the open command buffer.
+  const uint64_t ringBytes = ringBytesFor(launch.spans) + ringBytesFor(launch.tasks);
+  uint64_t ringOffset = ringBytes > 0 ? workspace.lease(stream, ringBytes) : 0;
+
+  id<MTLBuffer> own = workspace.buffer();
+  id<MTLComputeCommandEncoder> encoder = stream.computeEncoder();
+  const auto bind = [&](Bytes bytes, NSUInteger index) {
+    if (ringBytesFor(bytes) > 0) {
+      std::memcpy(workspace.data() + ringOffset, bytes.data(), bytes.size());
+      [encoder setBuffer:own offset:ringOffset atIndex:index];
+      ringOffset += ringBytesFor(bytes);
+    } else if (!bytes.empty()) {
+      [encoder setBytes:bytes.data() length:bytes.size() atIndex:index];
+    }
+  };
+
+  [encoder setComputePipelineState:launch.pipeline->state];
+  bind(launch.params, gpu::kParamsIndex);
+  bind(launch.spans, gpu::kSpansIndex);
+  bind(launch.tasks, gpu::kTasksIndex);
+  [encoder setBuffer:own offset:workspace.scratchOffset() atIndex:gpu::kScratchIndex];
+  if (launch.bindings != nullptr) {
+    // Every argument must be bound. No address names the spare slots, so any buffer will do.
+    for (uint32_t slot = 0; slot < gpu::kSlots; ++slot) {
+      const bool used = slot < launch.bindings->count();
+      stream.bindSlot(slot, used ? launch.bindings->handleIn(slot) : (__bridge void*)own);
+    }
+  }
+  [encoder setThreadgroupMemoryLength:launch.threadgroupBytes atIndex:0];
+  [encoder dispatchThreadgroups:launch.groups threadsPerThreadgroup:launch.threads];
+  stream.encoded(1, launch.multiplyAdds);
+}
+
+}  // namespace metalkv::mtl

@@ -1,0 +1,110 @@
+// Writes and fetches: all planes of all segments in one dispatch, where their buffers fit.
+
+#include <algorithm>
+#include <vector>
+
+#include "metal/encode.h"
+#include "metal/sizes.h"
+
+namespace metalkv::mtl {
+namespace {
+
+constexpr uint32_t kMaxThreads = 256;
+
+// Finding its token costs a thread about as much as moving a few quads.
+constexpr uint32_t kValuesPerLane = 32;
+
+// How many threads share a token: enough for its widest plane.
+uint64_t lanesFor(const std::vector<PlaneMove>& planes, bool quantizes) {
+  uint64_t lanes = 1;
+  for (const PlaneMove& plane : planes) {
+    const Format& format = plane.format;
+    const bool byGroup = quantizes && isQuantized(format.dtype);
+    lanes = std::max(lanes, ceilDiv(format.width(), byGroup ? format.groupSize : kValuesPerLane));
+  }
+  return lanes;
+}
+
+// A segment without a buffer is padding.
+gpu::MoveSpan spanOf(const Segment& segment, size_t planes, uint32_t start, Bindings& bindings) {
+  gpu::MoveSpan span{{gpu::kNoAddress, gpu::kNoAddress, gpu::kNoAddress},
+                     start,
+                     segment.row,
+                     segment.column,
+                     segment.position};
+  for (size_t plane = 0; plane < planes && segment.buffer != nullptr; ++plane) {
+    span.planes[plane] = bindings.addressOf(*segment.buffer, segment.offsets[plane]);
+  }
+  return span;
+}
+
+void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMove>& planes,
+                const std::vector<Segment>& segments, uint64_t lanes, Ring ring = {}) {
+  if (segments.empty()) return;
+  const Pipeline& pipeline = context.pipelines.get(kernel);
+  const uint32_t maxThreads = std::min(kMaxThreads, pipeline.maxThreads);
+  const uint32_t across = powerOfTwoFor(lanes, 1, maxThreads);
+
+  Bindings tensors;
+  gpu::MoveParams params{};
+  for (size_t plane = 0; plane < planes.size(); ++plane) {
+    params.planes[plane] = describe(planes[plane].format);
+    params.tensors[plane] = tensors.describe(planes[plane].dense);
+  }
+  params.lanes = static_cast<uint32_t>(roundUp(lanes, across));
+  params.ringCapacity = ring.capacity;
+  params.ringSinks = ring.sinks;
+
+  const size_t maxSpans = context.workspace.maxEntries<gpu::MoveSpan>();
+  for (const Pass& pass : splitIntoPasses(segments, tensors.freeSlots(), maxSpans)) {
+    // A pass is one dispatch, unless it has more tokens than 32 bits can number.
+    for (auto next = pass.begin(); next != pass.end();) {
+      Bindings bindings = tensors;
+      std::vector<gpu::MoveSpan> spans;
+      params.tokens = 0;
+      for (; next != pass.end() && (*next)->count <= kMaxPosition - params.tokens; ++next) {
+        spans.push_back(spanOf(**next, planes.size(), params.tokens, bindings));
+        params.tokens += (*next)->count;
+      }
+      params.spanCount = static_cast<uint32_t>(spans.size());
+
+      const uint32_t down = std::min(params.tokens, maxThreads / across);
+      context.launch({
+          .pipeline = &pipeline,
+          .bindings = &bindings,
+          .params = asBytes(params),
+          .spans = asBytes(spans),
+          .groups = MTLSizeMake(params.lanes / across, ceilDiv(params.tokens, down), planes.size()),
+          .threads = MTLSizeMake(across, down, 1),
+      });
+    }
+  }
+}
+
+const char* kernelFor(const WriteOp& op) {
+  if (op.ring) return "kv_ring";
+  const bool tokenMajor = std::all_of(op.planes.begin(), op.planes.end(), [](const auto& plane) {
+    return plane.dense.indexOf(0, 0, 1) == plane.dense.dim || plane.dense.heads == 1;
+  });
+  uint64_t tokens = 0;
+  for (const Segment& segment : op.segments) tokens += segment.count;
+  const Dense& dense = op.planes.front().dense;
+  return tokenMajor && tokens == uint64_t{dense.rows} * dense.columns ? "kv_store" : "kv_shift_in";
+}
+
+}  // namespace
+
+void encode(Context& context, const WriteOp& op) {
+  encodeMove(context, kernelFor(op), op.planes, op.segments, lanesFor(op.planes, true),
+             op.ring.value_or(Ring{}));
+}
+
+void encode(Context& context, const FetchOp& op) {
+  std::vector<Segment> segments = op.segments;
+  for (uint32_t row = 0; row < op.leftPad.size(); ++row) {
+    if (op.leftPad[row] > 0) segments.push_back({.count = op.leftPad[row], .row = row});
+  }
+  encodeMove(context, "kv_shift_out", op.planes, segments, lanesFor(op.planes, false));
+}
+
+}  // namespace metalkv::mtl

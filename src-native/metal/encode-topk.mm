@@ -1,0 +1,166 @@
+// Top-k, for as many queries at a time as have room for their candidates in scratch memory.
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+#include "metal/encode.h"
+#include "metal/key-table.h"
+#include "metal/sizes.h"
+
+namespace metalkv::mtl {
+namespace {
+
+constexpr uint32_t kMaxChooseThreads = 512;
+constexpr uint32_t kCandidatesPerThread = 16;
+constexpr uint32_t kMaxOrderThreads = 64;
+
+struct Query {
+  uint32_t row = 0;
+  uint32_t column = 0;
+  uint32_t end = 0;  // it sees the positions below this; 0 for padding
+  uint32_t candidates = 0;
+};
+
+class TopKEncoder {
+ public:
+  TopKEncoder(Context& context, const TopKOp& op) : context_(context), op_(op) {
+    Bindings tensors;
+    params_ = {describe(op.keys), tensors.describe(op.queries), tensors.describe(op.weights),
+               tensors.describe(op.out)};
+    tables_ = KeyTable::split(op.segments, tensors, context.workspace);
+  }
+
+  void run() {
+    const std::vector<Query> queries = listQueries();
+    const size_t maxTasks = context_.workspace.maxEntries<gpu::TopKTask>();
+    for (size_t first = 0; first < queries.size();) {
+      std::vector<gpu::TopKTask> tasks;
+      uint32_t used = 0;
+      for (size_t next = first; next < queries.size() && tasks.size() < maxTasks; ++next) {
+        const Query& query = queries[next];
+        if (used + roomFor(query) > capacity()) break;
+        const uint32_t chosen = query.candidates > k() ? used + query.candidates : used;
+        tasks.push_back({query.row, query.column, 0, 0, used, query.candidates, chosen});
+        used += static_cast<uint32_t>(roomFor(query));
+      }
+      score(&queries[first], tasks);
+      choose(tasks);
+      order(tasks);
+      first += tasks.size();
+    }
+  }
+
+ private:
+  uint32_t k() const { return op_.out.dim; }
+  uint64_t capacity() const { return context_.workspace.scratchBytes() / sizeof(uint64_t); }
+
+  uint64_t roomFor(const Query& query) const {
+    return uint64_t{query.candidates} + (query.candidates > k() ? k() : 0);
+  }
+
+  // Refuses the operation, before anything is encoded, if one query alone has no room.
+  std::vector<Query> listQueries() const {
+    std::vector<Query> queries;
+    for (uint32_t row = 0; row < op_.runs.size(); ++row) {
+      const QueryRun& run = op_.runs[row];
+      for (uint32_t column = 0; column < op_.out.columns; ++column) {
+        const bool real = column >= run.column && column - run.column < run.count;
+        Query query{row, column, real ? run.position + (column - run.column) + 1 : 0, 0};
+        for (const KeyTable& table : tables_) {
+          query.candidates += table.tokensBefore(table.spansOf(row), query.end);
+        }
+        if (roomFor(query) > capacity()) {
+          throw Error("ERR_OUT_OF_MEMORY", "Selecting among " + std::to_string(query.candidates) +
+                                               " tokens needs " +
+                                               std::to_string(roomFor(query) * sizeof(uint64_t)) +
+                                               " bytes of scratch memory, but the device has " +
+                                               std::to_string(context_.workspace.scratchBytes()));
+        }
+        queries.push_back(query);
+      }
+    }
+    return queries;
+  }
+
+  // Each pass adds the candidates of its own tokens after those of the pass before.
+  void score(const Query* queries, std::vector<gpu::TopKTask> tasks) {
+    Constants constants{};
+    constants[gpu::kFirstTypeIndex] = params_.keys.type;
+    const Pipeline& pipeline = context_.pipelines.getReducing("kv_topk_score", constants);
+    const uint32_t threads = powerOfTwoFor(uint64_t{4} * op_.queries.heads, gpu::kShuffleWidth,
+                                           std::min(gpu::kMaxLanes, pipeline.maxThreads));
+
+    for (const KeyTable& table : tables_) {
+      uint64_t tokens = 0;
+      for (size_t index = 0; index < tasks.size(); ++index) {
+        gpu::TopKTask& task = tasks[index];
+        const SpanRange row = table.spansOf(task.row);
+        task.firstSpan = row.first;
+        task.spanCount = row.count;
+        task.count = table.tokensBefore(row, queries[index].end);
+        tokens += task.count;
+      }
+      if (tokens == 0) continue;
+      context_.launch({
+          .pipeline = &pipeline,
+          .bindings = &table.bindings(),
+          .params = asBytes(params_),
+          .spans = table.bytes(),
+          .tasks = asBytes(tasks),
+          .groups = MTLSizeMake(1, ceilDiv(mostCandidates(tasks), gpu::kTileTokens), tasks.size()),
+          .threads = MTLSizeMake(threads, 1, 1),
+          .multiplyAdds = tokens * op_.queries.heads * op_.queries.dim,
+      });
+      for (gpu::TopKTask& task : tasks) task.candidates += task.count;
+    }
+  }
+
+  void choose(const std::vector<gpu::TopKTask>& tasks) {
+    const uint32_t most = mostCandidates(tasks);
+    if (most <= k()) return;
+    const Pipeline& pipeline = context_.pipelines.get("kv_topk_choose");
+    const uint32_t threads = powerOfTwoFor(most / kCandidatesPerThread, 1,
+                                           std::min(kMaxChooseThreads, pipeline.maxThreads));
+    context_.launch({
+        .pipeline = &pipeline,
+        .params = asBytes(params_),
+        .tasks = asBytes(tasks),
+        .groups = MTLSizeMake(1, tasks.size(), 1),
+        .threads = MTLSizeMake(threads, 1, 1),
+    });
+  }
+
+  void order(const std::vector<gpu::TopKTask>& tasks) {
+    const Pipeline& pipeline = context_.pipelines.get("kv_topk_order");
+    const uint32_t threads = powerOfTwoFor(k(), 1, std::min(kMaxOrderThreads, pipeline.maxThreads));
+    const uint64_t chosen = std::min(k(), mostCandidates(tasks));
+    context_.launch({
+        .pipeline = &pipeline,
+        .bindings = &tables_.front().bindings(),
+        .params = asBytes(params_),
+        .tasks = asBytes(tasks),
+        .groups = MTLSizeMake(ceilDiv(k(), threads), tasks.size(), 1),
+        .threads = MTLSizeMake(threads, 1, 1),
+        .multiplyAdds = chosen * chosen * tasks.size(),
+    });
+  }
+
+  static uint32_t mostCandidates(const std::vector<gpu::TopKTask>& tasks) {
+    uint32_t most = 0;
+    for (const gpu::TopKTask& task : tasks) most = std::max(most, task.count);
+    return most;
+  }
+
+  Context& context_;
+  const TopKOp& op_;
+  gpu::TopKParams params_{};
+  std::vector<KeyTable> tables_;
+};
+
+}  // namespace
+
+void encode(Context& context, const TopKOp& op) { TopKEncoder(context, op).run(); }
+
+}  // namespace metalkv::mtl

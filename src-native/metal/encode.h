@@ -1,0 +1,15 @@
+// One encoder for each operation. None waits for the GPU, unless the ring of tables is full.
+#pragma once
+
+#include "core/ops.h"
+#include "metal/context.h"
+
+namespace metalkv::mtl {
+
+void encode(Context& context, const WriteOp& op);
+void encode(Context& context, const FetchOp& op);
+void encode(Context& context, const CopyOp& op);
+void encode(Context& context, const AttendOp& op);
+void encode(Context& context, const TopKOp& op);
+
+}  // namespace metalkv::mtl

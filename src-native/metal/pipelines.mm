@@ -1,0 +1,68 @@
+#include "metal/pipelines.h"
+
+#include <bit>
+#include <string>
+
+#include "core/error.h"
+#include "shader-source.h"
+
+namespace metalkv::mtl {
+
+Pipelines::Pipelines(id<MTLDevice> device) : device_(device) {
+  MTLCompileOptions* options = [[MTLCompileOptions alloc] init];
+  options.languageVersion = MTLLanguageVersion2_4;
+  // Its successor, mathMode, needs macOS 15. There, this selects safe math and precise functions.
+  options.fastMathEnabled = NO;
+
+  NSError* error = nil;
+  NSString* source = [NSString stringWithUTF8String:kShaderSource];
+  library_ = [device newLibraryWithSource:source options:options error:&error];
+  if (library_ == nil) {
+    throw Error("ERR_DEVICE", "Metal could not compile the shaders: " + describe(error));
+  }
+}
+
+const Pipeline& Pipelines::get(const char* kernel, const Constants& constants) {
+  const std::pair<std::string_view, Constants> key{kernel, constants};
+  const auto found = made_.find(key);
+  if (found != made_.end()) return found->second;
+  return made_.emplace(key, make(kernel, constants)).first->second;
+}
+
+const Pipeline& Pipelines::getReducing(const char* kernel, Constants constants) {
+  if (shuffles_) {
+    constants[gpu::kShuffleIndex] = 1;
+    const Pipeline& shuffling = get(kernel, constants);
+    if (shuffling.simdWidth % gpu::kShuffleWidth == 0) return shuffling;
+  }
+  constants[gpu::kShuffleIndex] = 0;
+  return get(kernel, constants);
+}
+
+Pipeline Pipelines::make(const char* kernel, const Constants& constants) const {
+  const auto refusal = [kernel](const std::string& reason) {
+    return Error("ERR_DEVICE", "Metal could not build " + std::string(kernel) + ": " + reason);
+  };
+
+  MTLFunctionConstantValues* values = [[MTLFunctionConstantValues alloc] init];
+  for (size_t index = 0; index < constants.size(); ++index) {
+    [values setConstantValue:&constants[index] type:MTLDataTypeUInt atIndex:index];
+  }
+
+  NSError* error = nil;
+  NSString* name = [NSString stringWithUTF8String:kernel];
+  id<MTLFunction> function = [library_ newFunctionWithName:name constantValues:values error:&error];
+  if (function == nil) throw refusal(describe(error));
+
+  id<MTLComputePipelineState> state = [device_ newComputePipelineStateWithFunction:function
+                                                                             error:&error];
+  if (state == nil) throw refusal(describe(error));
+
+  const auto maxThreads = static_cast<uint32_t>(state.maxTotalThreadsPerThreadgroup);
+  if (maxThreads < gpu::kShuffleWidth) {
+    throw refusal("it may run only " + std::to_string(maxThreads) + " threads in a threadgroup");
+  }
+  return {state, std::bit_floor(maxThreads), static_cast<uint32_t>(state.threadExecutionWidth)};
+}
+
+}  // namespace metalkv::mtl

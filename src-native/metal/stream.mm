@@ -1,0 +1,129 @@
+#include "metal/stream.h"
+
+#include "core/error.h"
+
+namespace metalkv::mtl {
+namespace {
+
+// A queue blocks once it has 64 unfinished command buffers.
+constexpr Ticket kMaxInFlight = 48;
+
+// Far more than a decode step of the deepest model encodes.
+constexpr uint64_t kMaxCommands = 8192;
+
+}  // namespace
+
+Stream::Stream(id<MTLDevice> device) : queue_([device newCommandQueue]) {
+  if (queue_ == nil) throw Error("ERR_DEVICE", "Metal could not make a command queue");
+}
+
+Stream::~Stream() {
+  endEncoder();  // Metal aborts if an encoder is released while open
+  waitForEnd(latest_);
+}
+
+Ticket Stream::open() {
+  if (open_ != nil) return latest_;
+  if (latest_ >= kMaxInFlight) waitForEnd(latest_ - kMaxInFlight);
+  open_ = [queue_ commandBuffer];
+  if (open_ == nil) throw Error("ERR_DEVICE", "Metal could not make a command buffer");
+  ++stats_.commandBuffers;
+  return ++latest_;
+}
+
+id<MTLCommandBuffer> Stream::commandBuffer() {
+  open();
+  endEncoder();
+  return open_;
+}
+
+id<MTLComputeCommandEncoder> Stream::computeEncoder() {
+  if (encoder_ == nil) {
+    open();
+    encoder_ = [open_ computeCommandEncoder];
+    if (encoder_ == nil) throw Error("ERR_DEVICE", "Metal could not make a compute encoder");
+    bound_.fill(nullptr);
+  }
+  return encoder_;
+}
+
+void Stream::bindSlot(uint32_t slot, void* buffer) {
+  if (bound_[slot] == buffer) return;
+  [encoder_ setBuffer:(__bridge id<MTLBuffer>)buffer offset:0 atIndex:slot];
+  bound_[slot] = buffer;
+}
+
+void Stream::encoded(uint64_t commands, uint64_t multiplyAdds) {
+  stats_.dispatches += commands;
+  commands_ += commands;
+  multiplyAdds_ += multiplyAdds;
+  if (commands_ >= kMaxCommands || multiplyAdds_ >= kMaxMultiplyAdds) flush();
+}
+
+void Stream::endEncoder() {
+  if (encoder_ == nil) return;
+  [encoder_ endEncoding];
+  encoder_ = nil;
+}
+
+void Stream::flush() {
+  if (open_ == nil) return;
+  endEncoder();
+  [open_ commit];
+  {
+    const std::lock_guard lock(mutex_);
+    inFlight_.push_back({latest_, open_});
+  }
+  open_ = nil;
+  commands_ = 0;
+  multiplyAdds_ = 0;
+}
+
+Ticket Stream::completed() {
+  const std::lock_guard lock(mutex_);
+  retireEnded();
+  return completed_;
+}
+
+void Stream::wait(Ticket ticket) {
+  waitForEnd(ticket);
+  checkHealth();
+  if (completed() < ticket) throw Error("ERR_STATE", "Cannot wait for work that was not flushed");
+}
+
+void Stream::finish(Ticket ticket) {
+  if (ticket == latest_) flush();
+  wait(ticket);
+}
+
+void Stream::checkHealth() {
+  const std::lock_guard lock(mutex_);
+  if (!failure_.empty()) throw Error("ERR_DEVICE", failure_);
+}
+
+// Waits for each command buffer in turn, because Metal does not promise that they end in order.
+void Stream::waitForEnd(Ticket ticket) {
+  std::unique_lock lock(mutex_);
+  for (retireEnded(); !inFlight_.empty() && inFlight_.front().ticket <= ticket; retireEnded()) {
+    id<MTLCommandBuffer> oldest = inFlight_.front().commands;
+    lock.unlock();
+    [oldest waitUntilCompleted];
+    lock.lock();
+  }
+}
+
+// The caller holds the mutex.
+void Stream::retireEnded() {
+  while (!inFlight_.empty()) {
+    const Committed& oldest = inFlight_.front();
+    const MTLCommandBufferStatus status = oldest.commands.status;
+    if (status != MTLCommandBufferStatusCompleted && status != MTLCommandBufferStatusError) return;
+    if (status == MTLCommandBufferStatusError && failure_.empty()) {
+      failure_ = "GPU work failed: " + describe(oldest.commands.error);
+    }
+    if (failure_.empty()) completed_ = oldest.ticket;
+    inFlight_.pop_front();
+  }
+}
+
+}  // namespace metalkv::mtl
