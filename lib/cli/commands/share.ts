@@ -8,7 +8,7 @@ import { sizeOption } from '../values';
 export const command: Command = {
   description: `\
 Stores the llama.cpp state CHILD as a delta against the state PARENT, usually its
-prefix. Neither is changed. Keep PARENT: 'metal-kv unshare' needs its exact bytes.
+prefix. Neither is changed. Keep PARENT: 'unshare' needs its exact bytes.
 If the two have too little in common, nothing is written and the exit code is 3.`,
   operands: ['PARENT', 'CHILD'],
   options: {

@@ -6,7 +6,7 @@ import { withProgress } from '../progress';
 
 export const command: Command = {
   description: `\
-Restores, byte for byte, the llama.cpp state that 'metal-kv share' made DELTA from.
+Restores, byte for byte, the llama.cpp state that 'share' made DELTA from.
 Nothing is written unless DELTA is undamaged and PARENT is the very same state.`,
   operands: ['PARENT', 'DELTA'],
   options: {

@@ -10,7 +10,9 @@ export const MAX_STREAMS = 256;
 const MAX_SEQUENCES_PER_CELL = 256;
 const MAX_LAYERS = 1024;
 const MAX_GGML_TYPE = 255;
-export const MAX_ROW_BYTES = CHUNK_BYTES;
+
+/** Also a rule of the delta format. `CHUNK_BYTES` must not be less. */
+export const MAX_ROW_BYTES = 2 * 2 ** 20;
 
 export const PLANE_HEADER_BYTES = 12;
 
@@ -35,6 +37,8 @@ export interface CellTable extends ByteRange {
   cells: number;
   /** The position of each cell. */
   positions: Runs;
+  /** The most sequences that any cell belongs to. */
+  mostSequences: number;
 }
 
 /** A stream that has cells. Its range is that of its cell table. */
@@ -118,20 +122,20 @@ export class CacheReader {
   }
 
   private *cellTable(cells: number): Steps<CellTable> {
-    const offset = this.offset;
-    const fixedBytes = 8 + this.layout.cellExtBytes;
-    const positions = new Runs();
-    while (positions.total < cells) {
-      const leastBytes = (cells - positions.total) * fixedBytes;
+    const { offset } = this;
+    const table = { offset, end: offset, cells, positions: new Runs(), mostSequences: 0 };
+    while (table.positions.total < cells) {
+      const leastBytes = (cells - table.positions.total) * (8 + this.layout.cellExtBytes);
       this.require('the cell table', leastBytes);
       const chunk = yield* this.source.read(this.offset, Math.min(leastBytes, CHUNK_BYTES));
-      this.offset += this.scanCells(viewOf(chunk), cells, positions);
+      this.offset += this.scanCells(viewOf(chunk), table);
     }
-    return { offset, end: this.offset, cells, positions };
+    return { ...table, end: this.offset };
   }
 
-  /** Adds the cells that begin in `chunk` to `positions`, and returns how many bytes they take. */
-  private scanCells(chunk: DataView, cells: number, positions: Runs): number {
+  /** Adds the cells that begin in `chunk` to `table`, and returns how many bytes they take. */
+  private scanCells(chunk: DataView, table: CellTable): number {
+    const { cells, positions } = table;
     let at = 0;
     for (let cell = positions.total; cell < cells && at + 8 <= chunk.byteLength; cell++) {
       const position = chunk.getInt32(at, true);
@@ -141,6 +145,7 @@ export class CacheReader {
         throw this.malformed(`cell ${cell}, at byte ${this.offset + at}, has ${found}`);
       }
       positions.add(cell, position, 1);
+      if (sequences > table.mostSequences) table.mostSequences = sequences;
       at += 8 + this.layout.cellExtBytes + 4 * sequences;
     }
     return at;

@@ -72,12 +72,23 @@ export function* parseState(source: Source, cellExtHint?: number): Steps<State |
         continue;
       }
       const state = { ...preamble, cellExtBytes, caches, tailOffset: endOf(caches) };
-      if (state.tailOffset === source.size) return state;
-      if (!hasRows(caches)) failures.push(new Malformed('it holds no K or V rows'));
-      else if (!best || state.tailOffset > best.tailOffset) best = state;
+      const isWhole = state.tailOffset === source.size;
+      if (isWhole && mostSequences(state) <= 1) return state;
+      if (!isWhole && !hasRows(caches)) failures.push(new Malformed('it holds no K or V rows'));
+      else if (!best || isLikelier(state, best)) best = state;
     }
   }
   return best ?? failures.reduce((a, b) => (b.records > a.records ? b : a));
+}
+
+/** Too short an extension can fit by chance, but then its bytes pass for lists of sequences. */
+function isLikelier(a: State, b: State): boolean {
+  if (a.tailOffset !== b.tailOffset) return a.tailOffset > b.tailOffset;
+  return mostSequences(a) < mostSequences(b);
+}
+
+function mostSequences({ caches }: State): number {
+  return Math.max(...caches.flatMap(({ streams }) => streams.map((s) => s?.mostSequences ?? 0)));
 }
 
 function* readPreamble(source: Source): Steps<Preamble | Malformed> {
