@@ -3,8 +3,6 @@
 
 namespace metalsim {
 
-constexpr unsigned kSimdWidth = 32;
-
 // Where a call stands in the shader source.
 struct Place {
   const char* file;
@@ -33,14 +31,12 @@ using LaneValue = unsigned __attribute__((vector_size(16)));
 [[clang::convergent]] LaneValue acrossLanes(LaneOp op, LaneType type, LaneValue value,
                                             unsigned source, Place place);
 unsigned currentLane();
+unsigned simdWidth();
 
 // The running threadgroup's copy of the variable that is declared `ordinal`th in the source.
 void* threadgroupVariable(unsigned ordinal, unsigned long bytes, unsigned long alignment);
 
-// The pipeline's value for a function constant, or null.
-const void* functionConstant(unsigned index);
-
-// Ends the dispatch with a violation.
-[[noreturn]] void undefinedBehaviour(const char* what, Place place);
+// The bits of the pipeline's value for a function constant, or -1 if it has none.
+long functionConstant(unsigned index);
 
 }  // namespace metalsim

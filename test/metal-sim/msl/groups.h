@@ -29,8 +29,8 @@ METALSIM_INLINE T exchange(LaneOp op, T value, unsigned source, Place place) {
 }
 
 template <class T>
-METALSIM_INLINE T& threadgroupVariable(unsigned ordinal) {
-  return *(T*)threadgroupVariable(ordinal, sizeof(T), alignof(T));
+METALSIM_INLINE T* threadgroupVariable(unsigned ordinal) {
+  return (T*)threadgroupVariable(ordinal, sizeof(T), alignof(T));
 }
 
 }  // namespace metalsim
@@ -84,7 +84,7 @@ METALSIM_SHUFFLE(simd_broadcast, operand)
 METALSIM_SHUFFLE(simd_shuffle, operand)
 METALSIM_SHUFFLE(simd_shuffle_xor, lane ^ operand)
 METALSIM_SHUFFLE(simd_shuffle_up, lane >= operand ? lane - operand : lane)
-METALSIM_SHUFFLE(simd_shuffle_down, lane + operand < metalsim::kSimdWidth ? lane + operand : lane)
+METALSIM_SHUFFLE(simd_shuffle_down, lane + operand < metalsim::simdWidth() ? lane + operand : lane)
 
 METALSIM_INLINE bool simd_any(bool flag, METALSIM_HERE) { return simd_or(uint(flag), place); }
 METALSIM_INLINE bool simd_all(bool flag, METALSIM_HERE) { return simd_and(uint(flag), place); }

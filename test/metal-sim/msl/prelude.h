@@ -3,6 +3,7 @@
 #pragma clang system_header
 
 #include "atomic.h"
+#include "entry.h"
 #include "functions.h"
 #include "groups.h"
 #include "scalar.h"

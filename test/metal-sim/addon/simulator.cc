@@ -1,0 +1,184 @@
+#include "addon/simulator.h"
+
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include "control/control.h"
+
+namespace metalsim {
+namespace {
+
+using Field = std::variant<bool Settings::*, uint64_t Settings::*, std::string Settings::*>;
+
+constexpr std::pair<std::string_view, Field> kSettings[] = {
+    {"name", &Settings::name},
+    {"maxBufferLength", &Settings::maxBufferLength},
+    {"recommendedMaxWorkingSetSize", &Settings::recommendedMaxWorkingSetSize},
+    {"hasUnifiedMemory", &Settings::hasUnifiedMemory},
+    {"maxThreadsPerPipeline", &Settings::maxThreadsPerPipeline},
+    {"simdWidth", &Settings::simdWidth},
+    {"eager", &Settings::eager},
+    {"trace", &Settings::trace},
+    {"quiet", &Settings::quiet},
+    {"noDefaultDevice", &Settings::noDefaultDevice},
+    {"noDevice", &Settings::noDevice},
+    {"compileError", &Settings::compileError},
+    {"pipelineError", &Settings::pipelineError},
+    {"wrongKernel", &Settings::wrongKernel},
+    {"brokenSimd", &Settings::brokenSimd},
+    {"failCommandBuffer", &Settings::failCommandBuffer},
+    {"failAllocation", &Settings::failAllocation},
+    {"nilFrom", &Settings::nilFrom},
+};
+
+void read(Napi::Value value, bool& field) { field = value.As<Napi::Boolean>(); }
+void read(Napi::Value value, uint64_t& field) { field = value.As<Napi::Number>().Int64Value(); }
+void read(Napi::Value value, std::string& field) { field = value.As<Napi::String>(); }
+
+void set(Settings& settings, const std::string& key, Napi::Value value) {
+  if (key == "profile" && value.ToString().Utf8Value() == "paravirtual") {
+    settings.name = "Apple Paravirtual device";
+    settings.recommendedMaxWorkingSetSize = 5'010'800'640;
+    settings.maxBufferLength = settings.recommendedMaxWorkingSetSize / 4 * 3;
+    return;
+  }
+  for (const auto& [name, field] : kSettings) {
+    if (name == key) return std::visit([&](auto member) { read(value, settings.*member); }, field);
+  }
+  throw Napi::TypeError::New(value.Env(), concat("The simulator has no such setting: ", key));
+}
+
+void configure(Napi::Object changes) {
+  Settings settings = currentSettings();
+  const Napi::Array keys = changes.GetPropertyNames();
+  for (uint32_t i = 0; i < keys.Length(); i++) {
+    const std::string key = keys.Get(i).ToString();
+    set(settings, key, changes.Get(key));
+  }
+  if (!std::has_single_bit(settings.simdWidth) || settings.simdWidth < 8 ||
+      settings.simdWidth > 64) {
+    throw Napi::RangeError::New(changes.Env(), "simdWidth is 8, 16, 32 or 64");
+  }
+  withState([&](State& state) { state.settings = settings; });
+}
+
+// METAL_SIM holds the default settings as JSON, which is how a test reaches a child process.
+void configureFromEnvironment(Napi::Env env) {
+  const char* json = std::getenv("METAL_SIM");
+  if (json == nullptr || *json == '\0') return;
+  const auto parse = env.Global().Get("JSON").As<Napi::Object>().Get("parse").As<Napi::Function>();
+  configure(parse.Call({Napi::String::New(env, json)}).As<Napi::Object>());
+}
+
+Napi::Object numbers(Napi::Env env,
+                     std::initializer_list<std::pair<const char*, uint64_t>> fields) {
+  Napi::Object object = Napi::Object::New(env);
+  for (const auto& [name, value] : fields) object.Set(name, static_cast<double>(value));
+  return object;
+}
+
+Napi::Value toJs(Napi::Env env, const std::string& text) { return Napi::String::New(env, text); }
+Napi::Value toJs(Napi::Env env, const Loads& loads);
+
+template <class T>
+Napi::Value toJs(Napi::Env env, const std::vector<T>& items) {
+  Napi::Array array = Napi::Array::New(env);
+  for (uint32_t i = 0; i < items.size(); i++) array.Set(i, toJs(env, items[i]));
+  return array;
+}
+
+Napi::Value toJs(Napi::Env env, const Loads& loads) {
+  Napi::Object object = numbers(env, {{"threadgroups", loads.threadgroups},
+                                      {"bytes", loads.bytes},
+                                      {"distinctBytes", loads.distinctBytes},
+                                      {"simdLoads", loads.simdLoads},
+                                      {"contiguousSimdLoads", loads.contiguousSimdLoads},
+                                      {"runs", loads.runs}});
+  Napi::Object widths = Napi::Object::New(env);
+  for (const auto& [width, bytes] : loads.bytesByWidth) {
+    widths.Set(std::to_string(width), static_cast<double>(bytes));
+  }
+  object.Set("kernel", loads.kernel);
+  object.Set("arguments", toJs(env, loads.arguments));
+  object.Set("bytesByWidth", widths);
+  return object;
+}
+
+// Hands over a list of the state, and leaves it empty.
+template <auto kList>
+Napi::Value take(const Napi::CallbackInfo& info) {
+  State taken;
+  withState([&](State& state) { std::swap(taken.*kList, state.*kList); });
+  return toJs(info.Env(), taken.*kList);
+}
+
+Napi::Value counters(const Napi::CallbackInfo& info) {
+  Counters counters;
+  withState([&](State& state) { counters = state.counters; });
+  Napi::Object object = numbers(info.Env(), {{"commandBuffers", counters.commandBuffers},
+                                             {"commits", counters.commits},
+                                             {"waits", counters.waits},
+                                             {"dispatches", counters.dispatches},
+                                             {"blits", counters.blits},
+                                             {"libraries", counters.libraries},
+                                             {"pipelines", counters.pipelines},
+                                             {"buffersAllocated", counters.buffersAllocated}});
+  Napi::Object kernels = Napi::Object::New(info.Env());
+  for (const auto& [name, kernel] : counters.kernels) {
+    kernels.Set(name, numbers(info.Env(), {{"dispatches", kernel.dispatches},
+                                           {"threadgroups", kernel.threadgroups}}));
+  }
+  object.Set("kernels", kernels);
+  return object;
+}
+
+Napi::Value live(const Napi::CallbackInfo& info) {
+  uint64_t buffers = 0;
+  uint64_t bytes = 0;
+  withState([&](State& state) {
+    buffers = state.liveBuffers;
+    bytes = state.liveBytes;
+  });
+  return numbers(info.Env(), {{"buffers", buffers}, {"bytes", bytes}, {"objects", liveObjects()}});
+}
+
+void resetCounters(const Napi::CallbackInfo& /*info*/) {
+  withState([](State& state) { state.counters = {}; });
+}
+
+void reset(const Napi::CallbackInfo& info) {
+  withState([](State& state) {
+    state.settings = {};
+    state.counters = {};
+    state.trace.clear();
+  });
+  configureFromEnvironment(info.Env());
+}
+
+}  // namespace
+
+Napi::Object makeSimulator(Napi::Env env) {
+  // A worker that loads the addon must not undo what a test has set.
+  static std::once_flag once;
+  std::call_once(once, configureFromEnvironment, env);
+
+  Napi::Object simulator = Napi::Object::New(env);
+  const auto add = [&](const char* name, auto function) {
+    simulator.Set(name, Napi::Function::New(env, function, name));
+  };
+  add("configure", [](const Napi::CallbackInfo& info) { configure(info[0].ToObject()); });
+  add("reset", reset);
+  add("counters", counters);
+  add("resetCounters", resetCounters);
+  add("live", live);
+  add("violations", take<&State::violations>);
+  add("trace", take<&State::trace>);
+  add("drain", [](const Napi::CallbackInfo&) { drainQueues(); });
+  return simulator;
+}
+
+}  // namespace metalsim

@@ -1,0 +1,24 @@
+// Checks each access that a shader makes: its bounds, its alignment, and that nothing races with
+// it.
+#pragma once
+
+#include "gpu/dispatch.h"
+#include "gpu/order.h"
+
+namespace metalsim {
+
+// One load or store in a shader's code. compiler/instrument.js writes these.
+struct Site {
+  const char* file;
+  unsigned line;
+  unsigned alignment;
+  unsigned lastRegion;
+};
+
+[[gnu::visibility("hidden")]] extern Order order;
+
+// Makes the dispatch's bindings the only memory in reach, and puts their addresses in `invocation`.
+void beginAccesses(const Dispatch& dispatch, const Settings& settings, Invocation& invocation);
+void endAccesses();
+
+}  // namespace metalsim

@@ -1,0 +1,251 @@
+// Encoders check what they are given at once, as Metal's validation layer does.
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include "metal/objects.h"
+
+using namespace metalsim;
+
+namespace {
+
+constexpr size_t kMaxInlineBytes = 4096;
+constexpr size_t kConstantAlignment = 32;
+constexpr size_t kThreadgroupAlignment = 16;
+constexpr size_t kBlitAlignment = 4;
+
+// What setBuffer or setBytes has put at an index.
+struct Slot {
+  SimBuffer* buffer = nil;
+  std::shared_ptr<std::vector<std::byte>> inlineBytes;
+  size_t offset = 0;
+  std::byte* data = nullptr;
+  size_t bytes = 0;
+};
+
+// These return the violation, or an empty string.
+
+std::string checkRange(const char* role, id<MTLBuffer> buffer, size_t offset, size_t bytes) {
+  if (buffer == nil) return concat("the ", role, " is nil");
+  if (buffer.hazardTrackingMode == MTLHazardTrackingModeUntracked) {
+    return concat("the ", role, " is untracked, so nothing orders the encoders that use it");
+  }
+  if (offset < buffer.length && bytes <= buffer.length - offset) return {};
+  return concat(bytes, " bytes at offset ", offset, " are beyond the ", role, " of ", buffer.length,
+                " bytes");
+}
+
+std::string checkBlitRange(const char* role, id<MTLBuffer> buffer, size_t offset, size_t bytes) {
+  if (bytes == 0) return "a blit of 0 bytes";
+  if (offset % kBlitAlignment == 0 && bytes % kBlitAlignment == 0) {
+    return checkRange(role, buffer, offset, bytes);
+  }
+  return concat("a blit of ", bytes, " bytes at offset ", offset, ": both must be multiples of 4");
+}
+
+std::string checkSlot(const Argument& argument, const Slot& slot) {
+  const Element& element = argument.element;
+  if (slot.data == nullptr) return concat("has no buffer at index ", argument.index);
+  if (slot.bytes < element.bytes)
+    return concat("needs ", element.bytes, " bytes, and has ", slot.bytes);
+  if (slot.buffer == nil && element.writable) return "is writable, and was bound with setBytes";
+  const size_t alignment =
+      argument.space == Space::Constant ? kConstantAlignment : element.alignment;
+  if (slot.offset % alignment == 0) return {};
+  return concat("is at offset ", slot.offset, ", which is not a multiple of ", alignment);
+}
+
+std::string checkGrid(MTLSize groups, MTLSize threads, NSUInteger maxThreads) {
+  const std::array<std::pair<NSUInteger, NSUInteger>, 3> axes = {{{groups.width, threads.width},
+                                                                  {groups.height, threads.height},
+                                                                  {groups.depth, threads.depth}}};
+  NSUInteger total = 1;
+  for (const auto& [groupCount, threadCount] : axes) {
+    if (groupCount == 0 || threadCount == 0) return "the grid or the threadgroup is empty";
+    if (groupCount > UINT32_MAX / threadCount) return "a thread's position does not fit 32 bits";
+    total *= std::min<NSUInteger>(threadCount, kMaxThreads + 1);
+  }
+  if (total <= maxThreads) return {};
+  return concat("a threadgroup of ", threads.width, " x ", threads.height, " x ", threads.depth,
+                " threads is over the pipeline's limit of ", maxThreads);
+}
+
+std::array<unsigned, 3> toArray(MTLSize size) {
+  return {unsigned(size.width), unsigned(size.height), unsigned(size.depth)};
+}
+
+std::byte* memoryOf(id<MTLBuffer> buffer) { return [static_cast<SimBuffer*>(buffer) memory]; }
+
+}  // namespace
+
+@interface SimEncoder () {
+ @protected
+  SimCommandBuffer* _commandBuffer;
+  bool _ended;
+}
+// True if the encoder is open and there is no violation. Otherwise the command buffer fails.
+- (bool)accept:(const std::string&)violation;
+@end
+
+@implementation SimEncoder
+
+- (instancetype)initWithCommandBuffer:(SimCommandBuffer*)commandBuffer {
+  self = [super init];
+  _commandBuffer = commandBuffer;
+  return self;
+}
+
+- (void)dealloc {
+  if (!_ended) [_commandBuffer refuse:"an encoder was released without endEncoding"];
+}
+
+- (bool)accept:(const std::string&)violation {
+  if (!_ended && violation.empty()) return true;
+  [_commandBuffer refuse:_ended ? "an encoder was used after endEncoding" : violation];
+  return false;
+}
+
+- (void)endEncoding {
+  if (![self accept:""]) return;
+  _ended = true;
+  [_commandBuffer encoderEnded];
+}
+
+@end
+
+@implementation SimComputeEncoder {
+  SimPipeline* _pipeline;
+  std::array<Slot, kSlots> _slots;
+  std::array<size_t, kSlots> _threadgroupBytes;
+}
+
+- (bool)acceptIndex:(NSUInteger)index {
+  return [self accept:index < kSlots ? "" : concat("index ", index, " is beyond the 31 slots")];
+}
+
+- (void)setComputePipelineState:(id<MTLComputePipelineState>)state {
+  if ([self accept:state == nil ? "the pipeline is nil" : ""])
+    _pipeline = static_cast<SimPipeline*>(state);
+}
+
+- (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index {
+  if (![self acceptIndex:index]) return;
+  _slots[index] = {};
+  if (buffer == nil || ![self accept:checkRange("buffer", buffer, offset, 0)]) return;
+  _slots[index] = {static_cast<SimBuffer*>(buffer), nullptr, offset, memoryOf(buffer) + offset,
+                   buffer.length - offset};
+}
+
+- (void)setBytes:(const void*)bytes length:(NSUInteger)length atIndex:(NSUInteger)index {
+  const bool fits = length > 0 && length <= kMaxInlineBytes;
+  if (![self acceptIndex:index] ||
+      ![self accept:fits ? "" : concat("setBytes takes 1 to 4096 bytes, not ", length)]) {
+    return;
+  }
+  const auto* start = static_cast<const std::byte*>(bytes);
+  const auto copy = std::make_shared<std::vector<std::byte>>(start, start + length);
+  _slots[index] = {nil, copy, 0, copy->data(), length};
+}
+
+- (void)setThreadgroupMemoryLength:(NSUInteger)length atIndex:(NSUInteger)index {
+  const bool isValid = length % kThreadgroupAlignment == 0 && length <= kMaxThreadgroupBytes;
+  if ([self acceptIndex:index] &&
+      [self accept:isValid ? ""
+                           : concat("threadgroup memory of ", length,
+                                    " bytes is not a multiple of 16 up to 32 KB")]) {
+    _threadgroupBytes[index] = length;
+  }
+}
+
+// Adds the kernel's arguments to `dispatch` and what holds their memory to `held`.
+- (std::string)bind:(Dispatch&)dispatch holding:(std::vector<Slot>&)held {
+  for (const Argument& argument : dispatch.kernel->arguments) {
+    if (argument.condition >= 0) {
+      const auto found = dispatch.constants.find(argument.condition);
+      if (found == dispatch.constants.end() || found->second == 0) continue;
+    }
+    if (argument.space == Space::Threadgroup) {
+      const size_t bytes = _threadgroupBytes[argument.index];
+      if (bytes < argument.element.bytes) {
+        return concat(argument.name, " has no threadgroup memory at index ", argument.index);
+      }
+      dispatch.bindings.push_back({&argument, nullptr, bytes});
+      continue;
+    }
+    const Slot& slot = _slots[argument.index];
+    const std::string violation = checkSlot(argument, slot);
+    if (!violation.empty()) return concat(argument.name, " ", violation);
+    dispatch.bindings.push_back({&argument, slot.data, slot.bytes});
+    held.push_back(slot);
+  }
+  // Lengths that were set for an earlier kernel still count.
+  size_t total = dispatch.kernel->threadgroupBytes;
+  for (const size_t bytes : _threadgroupBytes) total += bytes;
+  return total <= kMaxThreadgroupBytes
+             ? ""
+             : concat(total, " bytes of threadgroup memory are over 32 KB");
+}
+
+- (void)dispatchThreadgroups:(MTLSize)threadgroups threadsPerThreadgroup:(MTLSize)threads {
+  if (![self accept:_pipeline == nil ? "a dispatch with no pipeline" : ""]) return;
+  Dispatch dispatch = {.kernel = _pipeline->_specialization.kernel,
+                       .constants = _pipeline->_specialization.constants,
+                       .bindings = {},
+                       .threadgroups = toArray(threadgroups),
+                       .threads = toArray(threads),
+                       .simdWidth = unsigned(_pipeline.threadExecutionWidth)};
+  const char* name = dispatch.kernel->name;
+  const auto named = [name](const std::string& violation) {
+    return violation.empty() ? violation : concat(name, ": ", violation);
+  };
+  std::vector<Slot> held;
+  if (![self accept:named(checkGrid(threadgroups, threads,
+                                    _pipeline.maxTotalThreadsPerThreadgroup))] ||
+      ![self accept:named([self bind:dispatch holding:held])]) {
+    return;
+  }
+  withState([&](State& state) {
+    state.counters.dispatches++;
+    state.counters.kernels[name].dispatches++;
+    state.counters.kernels[name].threadgroups += dispatch.threadgroupCount();
+  });
+  Command command = [named, dispatch = std::move(dispatch), held = std::move(held)](
+                        const Settings& settings) { return named(execute(dispatch, settings)); };
+  [_commandBuffer append:std::move(command)];
+}
+
+@end
+
+@implementation SimBlitEncoder
+
+- (void)copyFromBuffer:(id<MTLBuffer>)source
+          sourceOffset:(NSUInteger)sourceOffset
+              toBuffer:(id<MTLBuffer>)destination
+     destinationOffset:(NSUInteger)destinationOffset
+                  size:(NSUInteger)size {
+  const bool overlaps = source == destination && sourceOffset < destinationOffset + size &&
+                        destinationOffset < sourceOffset + size;
+  if (![self accept:checkBlitRange("source", source, sourceOffset, size)] ||
+      ![self accept:checkBlitRange("destination", destination, destinationOffset, size)] ||
+      ![self accept:overlaps ? "a blit's source and destination overlap" : ""]) {
+    return;
+  }
+  count(&Counters::blits);
+  const Command command = [=](const Settings&) {
+    std::memcpy(memoryOf(destination) + destinationOffset, memoryOf(source) + sourceOffset, size);
+    return std::string();
+  };
+  [_commandBuffer append:command];
+}
+
+- (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value {
+  if (![self accept:checkBlitRange("buffer", buffer, range.location, range.length)]) return;
+  count(&Counters::blits);
+  const Command command = [=](const Settings&) {
+    std::memset(memoryOf(buffer) + range.location, value, range.length);
+    return std::string();
+  };
+  [_commandBuffer append:command];
+}
+
+@end

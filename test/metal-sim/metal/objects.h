@@ -1,0 +1,73 @@
+// The classes behind Metal's protocols.
+#pragma once
+
+#import <Metal/Metal.h>
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "control/control.h"
+#include "gpu/dispatch.h"
+#include "objc/foundation.h"
+
+namespace metalsim {
+
+// Encoded work. It holds on to what it uses, and returns its violation if it has one.
+using Command = std::function<std::string(const Settings&)>;
+
+struct Specialization {
+  const Kernel* kernel = nullptr;
+  std::map<unsigned, uint32_t> constants;
+};
+
+id<MTLDevice> theDevice() NS_RETURNS_RETAINED;
+
+}  // namespace metalsim
+
+@interface SimObject : NSObject
+@property(nonatomic, strong) NSString* label;
+@property(readonly) id<MTLDevice> device;
+@end
+
+@interface SimBuffer : SimObject <MTLBuffer>
+// Nil if there is no memory.
+- (instancetype)initWithLength:(NSUInteger)length options:(MTLResourceOptions)options;
+// Unlike `contents`, this is there for private storage too.
+- (std::byte*)memory;
+@end
+
+@interface SimLibrary : SimObject <MTLLibrary>
+- (instancetype)initWithSource:(NSString*)source
+                       options:(MTLCompileOptions*)options
+                         error:(NSError**)error;
+@end
+
+@interface SimPipeline : SimObject <MTLComputePipelineState> {
+ @public
+  metalsim::Specialization _specialization;
+}
+- (instancetype)initWithFunction:(id<MTLFunction>)function error:(NSError**)error;
+@end
+
+@interface SimQueue : SimObject <MTLCommandQueue>
+@end
+
+@interface SimCommandBuffer : SimObject <MTLCommandBuffer>
+// Records a violation, and makes the command buffer fail.
+- (void)refuse:(const std::string&)violation;
+- (void)append:(metalsim::Command)command;
+- (void)encoderEnded;
+@end
+
+@interface SimEncoder : SimObject <MTLCommandEncoder>
+- (instancetype)initWithCommandBuffer:(SimCommandBuffer*)commandBuffer;
+@end
+
+@interface SimComputeEncoder : SimEncoder <MTLComputeCommandEncoder>
+@end
+
+@interface SimBlitEncoder : SimEncoder <MTLBlitCommandEncoder>
+@end
