@@ -91,6 +91,7 @@ function measureCodec(bytes: number, transposed: boolean): CodecResult {
   const speeds = {} as Record<keyof typeof contenders, number>;
   for (let round = 0; round < ROUNDS; round++) {
     for (const name of Object.keys(contenders) as (keyof typeof contenders)[]) {
+      globalThis.gc?.(); // With --expose-gc, nobody pays for freeing what another left.
       const speed = child.length / 1e9 / timed<unknown>(contenders[name]).seconds;
       speeds[name] = Math.max(speeds[name] ?? 0, speed);
     }

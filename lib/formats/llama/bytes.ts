@@ -3,6 +3,11 @@ import { MetalKVError } from '../../errors';
 /** Up to this length, a loop is faster than a call into native code. */
 const SHORT_BYTES = 48;
 
+export interface ByteRange {
+  offset: number;
+  end: number;
+}
+
 export function allocate(length: number): Uint8Array<ArrayBuffer> {
   try {
     return new Uint8Array(length);

@@ -2,12 +2,13 @@
 // docs/llama.md draws the layout.
 
 import { viewOf } from './bytes';
+import { type CellTable, readCellTable } from './cell-table';
+import { cutShort, Malformed } from './malformed';
 import { Runs } from './runs';
-import { CHUNK_BYTES, type Source, type Steps } from './steps';
+import type { Source, Steps } from './steps';
 
 // Far above any real value. They are what makes a wrong guess at the layout fail quickly.
 export const MAX_STREAMS = 256;
-const MAX_SEQUENCES_PER_CELL = 256;
 const MAX_LAYERS = 1024;
 const MAX_GGML_TYPE = 255;
 
@@ -28,21 +29,10 @@ export interface Plane {
   unitBytes: number;
 }
 
-export interface ByteRange {
-  offset: number;
-  end: number;
-}
-
-export interface CellTable extends ByteRange {
-  cells: number;
-  /** The position of each cell. */
-  positions: Runs;
-  /** The most sequences that any cell belongs to. */
-  mostSequences: number;
-}
-
 /** A stream that has cells. Its range is that of its cell table. */
 export interface Stream extends CellTable {
+  /** Each cell's position. Empty until the layout is settled: a wrong guess could make it huge. */
+  positions: Runs;
   transposedValues: boolean;
   keys: Plane[];
   values: Plane[];
@@ -60,16 +50,6 @@ export interface Layout {
   /** Bytes between the layer count and the first plane. */
   layerExtBytes: number;
   hasValues: boolean;
-}
-
-/** The bytes do not fit a layout. Of several guesses, the one with most `records` read was best. */
-export class Malformed extends Error {
-  constructor(
-    message: string,
-    readonly records = 0,
-  ) {
-    super(message);
-  }
 }
 
 /** A plane's shape, or `null` if these bytes cannot be a plane's header. */
@@ -107,7 +87,10 @@ export class CacheReader {
   private *stream(): Steps<Stream | null> {
     const cells = yield* this.u32('the cell count', 0, 2 ** 32);
     if (cells === 0) return null;
-    const table = this.tables.get(this.offset) ?? (yield* this.cellTable(cells));
+    const { source, offset, layout } = this;
+    const table =
+      this.tables.get(offset) ??
+      (yield* readCellTable(source, { offset, cells }, layout.cellExtBytes));
     this.tables.set(table.offset, table);
     this.offset = table.end;
     this.records += cells;
@@ -118,37 +101,7 @@ export class CacheReader {
     const keys = yield* this.planes('K', layers, cells, false);
     const valueLayers = this.layout.hasValues ? layers : 0;
     const values = yield* this.planes('V', valueLayers, cells, transposedValues);
-    return { ...table, transposedValues, keys, values };
-  }
-
-  private *cellTable(cells: number): Steps<CellTable> {
-    const { offset } = this;
-    const table = { offset, end: offset, cells, positions: new Runs(), mostSequences: 0 };
-    while (table.positions.total < cells) {
-      const leastBytes = (cells - table.positions.total) * (8 + this.layout.cellExtBytes);
-      this.require('the cell table', leastBytes);
-      const chunk = yield* this.source.read(this.offset, Math.min(leastBytes, CHUNK_BYTES));
-      this.offset += this.scanCells(viewOf(chunk), table);
-    }
-    return { ...table, end: this.offset };
-  }
-
-  /** Adds the cells that begin in `chunk` to `table`, and returns how many bytes they take. */
-  private scanCells(chunk: DataView, table: CellTable): number {
-    const { cells, positions } = table;
-    let at = 0;
-    for (let cell = positions.total; cell < cells && at + 8 <= chunk.byteLength; cell++) {
-      const position = chunk.getInt32(at, true);
-      const sequences = chunk.getUint32(at + 4, true);
-      if (position < 0 || sequences > MAX_SEQUENCES_PER_CELL) {
-        const found = `position ${position} and ${sequences} sequences`;
-        throw this.malformed(`cell ${cell}, at byte ${this.offset + at}, has ${found}`);
-      }
-      positions.add(cell, position, 1);
-      if (sequences > table.mostSequences) table.mostSequences = sequences;
-      at += 8 + this.layout.cellExtBytes + 4 * sequences;
-    }
-    return at;
+    return { ...table, positions: new Runs(), transposedValues, keys, values };
   }
 
   private *planes(name: string, count: number, cells: number, transposed: boolean): Steps<Plane[]> {
@@ -174,14 +127,10 @@ export class CacheReader {
 
   /** Moves past `length` bytes, and returns where they start. */
   private skip(what: string, length: number): number {
-    this.require(what, length);
+    const start = this.offset;
     this.offset += length;
-    return this.offset - length;
-  }
-
-  private require(what: string, length: number): void {
-    if (this.offset + length <= this.source.size) return;
-    throw this.malformed(`it is cut short: ${what} does not fit in its ${this.source.size} bytes`);
+    if (this.offset > this.source.size) throw this.malformed(cutShort(what, this.source));
+    return start;
   }
 
   private malformed(message: string): Malformed {

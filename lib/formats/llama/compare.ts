@@ -1,8 +1,9 @@
 // The first half of encoding: finds what a child has in common with its parent.
 
-import { equalBytes } from './bytes';
-import { type ByteRange, Malformed, type Plane } from './cache-reader';
+import { type ByteRange, equalBytes } from './bytes';
+import type { Plane } from './cache-reader';
 import { deltaLength, hasDeltaMagic } from './header';
+import { Malformed } from './malformed';
 import { matchStreams, type StreamMatch } from './match';
 import { PlanWriter } from './plan';
 import type { Runs } from './runs';

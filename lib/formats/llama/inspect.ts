@@ -1,7 +1,8 @@
 import { MetalKVError } from '../../errors';
-import { Malformed, type Plane, type Stream } from './cache-reader';
+import type { Plane, Stream } from './cache-reader';
 import { openDelta, verifyDelta } from './decode';
 import { DELTA_VERSION, hasDeltaMagic } from './header';
+import { Malformed } from './malformed';
 import { parseState, type StateHeader } from './state';
 import { ignoreProgress, type Source, type Steps } from './steps';
 

@@ -2,18 +2,17 @@
 // nowhere, so each possible layout is tried, and the one that explains the most bytes is kept.
 // A wrong guess can cost sharing but never correctness: the codec compares the bytes themselves.
 
-import { viewOf } from './bytes';
+import { type ByteRange, viewOf } from './bytes';
 import {
-  type ByteRange,
   type Cache,
   CacheReader,
-  type CellTable,
   type Layout,
-  Malformed,
   MAX_STREAMS,
   parsePlaneHeader,
   PLANE_HEADER_BYTES,
 } from './cache-reader';
+import { type CellTable, readCellTable } from './cell-table';
+import { Malformed, orMalformed } from './malformed';
 import type { Source, Steps } from './steps';
 
 const FILE_MAGIC = 0x67677371;
@@ -57,6 +56,20 @@ export interface State extends Preamble {
 
 /** The state's structure, or why it has none. Reads only headers and cell tables. */
 export function* parseState(source: Source, cellExtHint?: number): Steps<State | Malformed> {
+  const state = yield* guessStructure(source, cellExtHint);
+  if (state instanceof Malformed) return state;
+  // This fails only if a file has changed since the guess.
+  return yield* orMalformed(readPositions(source, state));
+}
+
+function* readPositions(source: Source, state: State): Steps<State> {
+  for (const stream of state.caches.flatMap((cache) => cache.streams)) {
+    if (stream) yield* readCellTable(source, stream, state.cellExtBytes, stream.positions);
+  }
+  return state;
+}
+
+function* guessStructure(source: Source, cellExtHint?: number): Steps<State | Malformed> {
   const preamble = yield* readPreamble(source);
   if (preamble instanceof Malformed) return preamble;
 
@@ -146,14 +159,9 @@ function* readCachesAs(
   offset: number,
   limit: number,
 ): Steps<Cache[] | Malformed> {
-  let first: Cache;
-  try {
-    const layout = { ...guess, hasValues };
-    first = yield* new CacheReader(guess.source, offset, layout, guess.tables).read();
-  } catch (error) {
-    if (error instanceof Malformed) return error;
-    throw error;
-  }
+  const reader = new CacheReader(guess.source, offset, { ...guess, hasValues }, guess.tables);
+  const first = yield* orMalformed(reader.read());
+  if (first instanceof Malformed) return first;
   if (limit === 1 || first.end === guess.source.size) return [first];
   const rest = yield* readCaches(guess, first.end, limit - 1);
   return rest instanceof Malformed ? [first] : [first, ...rest];
@@ -166,8 +174,7 @@ function* valuesFollow(source: Source, cache: Cache): Steps<boolean> {
   const plane = parsePlaneHeader(header, stream.transposedValues);
   if (!plane) return false;
   // Recurrent state begins with one cell at the last position, which reads as f16 rows that long.
-  const lastPosition = stream.positions.valueRange().end - 1;
-  return plane.type !== 1 || plane.unitBytes !== lastPosition;
+  return plane.type !== 1 || plane.unitBytes !== stream.lastPosition;
 }
 
 function hasRows(caches: Cache[]): boolean {
