@@ -1,0 +1,185 @@
+import { clip, copyTokens, type Extent, type Page, type Range } from './page';
+import { type Piece, Row } from './row';
+import { firstWhere, roundDown, roundUp } from './slab';
+import type { PageSupply } from './supply';
+import type { Transaction } from './transaction';
+
+/**
+ * A row of shared, copy-on-write pages. Position p always has slot p % slots, and an extent never
+ * crosses a multiple of `slots`. Several extents may cover the positions of one page, which is why
+ * rows and snapshots join anywhere without a copy.
+ */
+export class PagedRow extends Row {
+  readonly sharesPages = true;
+  /** In position order. Each holds one reference to its page. */
+  extents: Extent[] = [];
+
+  constructor(
+    private readonly supply: PageSupply,
+    private readonly sinks: number,
+  ) {
+    super();
+  }
+
+  private get slots(): number {
+    return this.supply.shape.slots;
+  }
+
+  /** How many pages its positions need, however scattered its extents are. */
+  get pageCount(): number {
+    const { slots } = this;
+    const behind = Math.max(0, Math.floor(this.floor / slots) - Math.ceil(this.sinks / slots));
+    return Math.min(this.extents.length, Math.ceil(this.length / slots) - behind);
+  }
+
+  extentsIn(start: number, end: number): Extent[] {
+    if (start >= end) return [];
+    const last = firstWhere(this.extents, (extent) => extent.start >= end);
+    const found = this.extents.slice(this.indexOf(start), last);
+    if (found.length > 0) {
+      found[0] = clip(found[0], start, end);
+      found[found.length - 1] = clip(found[found.length - 1], start, end);
+    }
+    return found;
+  }
+
+  planAppend(ranges: readonly Range[], floor: number, allowance: number, tx: Transaction): void {
+    const { start } = ranges[0];
+    const continues = start % this.slots !== 0 && this.extents.at(-1)?.end === start;
+    if (continues) this.planOverwrite(start - 1, tx);
+
+    const needed = this.pagesFor(ranges) - (continues ? 1 : 0);
+    const reused = needed > 0 ? this.reusable(Math.min(floor, roundDown(start, this.slots))) : [];
+    reused.length = Math.min(reused.length, needed);
+    const taken =
+      needed > reused.length ? this.supply.take(needed - reused.length, allowance, tx) : [];
+
+    tx.onCommit(() => {
+      let pages = taken;
+      if (reused.length > 0) {
+        const gone = new Set(reused);
+        this.extents = this.extents.filter((extent) => !gone.has(extent));
+        pages = reused.map((extent) => extent.page).concat(taken);
+      }
+      if (continues) {
+        const { page, slot, start: first } = this.extents.pop() as Extent;
+        const end = Math.min(ranges[0].end, roundUp(start, this.slots));
+        this.extents.push({ page, slot, start: first, end });
+        ranges = [{ start: end, end: ranges[0].end }, ...ranges.slice(1)];
+      }
+      if (needed > 0) this.layOut(ranges, pages, this.extents);
+    });
+  }
+
+  planOverwrite(position: number, tx: Transaction): void {
+    if (this.extents[this.indexOf(position)].page.refs === 1) return;
+    const [page] = this.supply.take(1, 0, tx);
+    tx.onCommit(() => {
+      const pageStart = roundDown(position, this.slots);
+      const old = this.extentsIn(pageStart, pageStart + this.slots);
+      const { slot, start } = old[0];
+      const own = { page, slot, start, end: old[old.length - 1].end };
+      this.extents.splice(this.indexOf(pageStart), old.length, own);
+      this.dropAll(old);
+      copyTokens(this.supply.pool, old, [own]);
+    });
+  }
+
+  planAssign(pieces: readonly Piece[], tx: Transaction): void {
+    const parts = pieces.map((piece) =>
+      piece.row.sharesPages ? () => share(piece) : this.planCopy(piece, tx),
+    );
+    tx.onCommit(() => {
+      const old = this.extents;
+      this.extents = [];
+      for (const part of parts) this.join(part());
+      this.dropAll(old);
+    });
+  }
+
+  trim(): void {
+    const { extents, length } = this;
+    while (extents.length > 0 && extents[extents.length - 1].end > length) {
+      const last = extents.pop() as Extent;
+      if (last.start < length) extents.push(clip(last, 0, length));
+      else this.supply.drop(last.page);
+    }
+    if (this.floor > this.sinks) {
+      const [first, count] = this.behind(this.floor);
+      if (count > 0) this.dropAll(extents.splice(first, count));
+    }
+  }
+
+  release(): void {
+    this.dropAll(this.extents);
+    this.extents = [];
+  }
+
+  /** The first extent that ends after `position`. */
+  private indexOf(position: number): number {
+    return firstWhere(this.extents, (extent) => extent.end > position);
+  }
+
+  /** The first index and the number of the extents that lie between the sinks and `floor`. */
+  private behind(floor: number): [number, number] {
+    const first = firstWhere(this.extents, (extent) => extent.start >= this.sinks);
+    return [first, Math.max(0, this.indexOf(floor) - first)];
+  }
+
+  private reusable(floor: number): Extent[] {
+    const [first, count] = this.behind(floor);
+    return this.extents.slice(first, first + count).filter((extent) => extent.page.refs === 1);
+  }
+
+  private pagesFor(ranges: readonly Range[]): number {
+    let pages = 0;
+    for (const { start, end } of ranges) {
+      pages += Math.ceil(end / this.slots) - Math.floor(start / this.slots);
+    }
+    return pages;
+  }
+
+  private layOut(ranges: readonly Range[], pages: Page[], extents: Extent[]): Extent[] {
+    let next = 0;
+    for (const range of ranges) {
+      for (let start = range.start, end; start < range.end; start = end) {
+        end = Math.min(range.end, roundUp(start + 1, this.slots));
+        extents.push({ page: pages[next++], slot: start % this.slots, start, end });
+      }
+    }
+    return extents;
+  }
+
+  private planCopy(piece: Piece, tx: Transaction): () => Extent[] {
+    const extents = this.layOut([piece], this.supply.take(this.pagesFor([piece]), 0, tx), []);
+    tx.onCommit(() => {
+      copyTokens(this.supply.pool, piece.row.extentsIn(piece.start, piece.end), extents);
+    });
+    return () => extents;
+  }
+
+  /** Adds extents, healing the seam if a split left the two sides on one page. */
+  private join(more: Extent[]): void {
+    const last = this.extents.at(-1);
+    if (!last) {
+      this.extents = more;
+      return;
+    }
+    if (more.length > 0 && last.page === more[0].page && last.end === more[0].start) {
+      more[0] = { page: last.page, slot: last.slot, start: last.start, end: more[0].end };
+      last.page.refs--;
+      this.extents.pop();
+    }
+    for (const extent of more) this.extents.push(extent);
+  }
+
+  private dropAll(extents: readonly Extent[]): void {
+    for (const { page } of extents) this.supply.drop(page);
+  }
+}
+
+function share({ row, start, end }: Piece): Extent[] {
+  const extents = row.extentsIn(start, end);
+  for (const { page } of extents) page.refs++;
+  return extents;
+}
