@@ -82,3 +82,24 @@ export function options<K extends string>(
   }
   return value;
 }
+
+/** One value, or a list of them. */
+export function oneOrList(
+  name: string,
+  value: unknown,
+  item: (name: string, value: unknown) => number,
+): number | number[] {
+  return typeof value === 'object' && value !== null ? list(name, value, item) : item(name, value);
+}
+
+/** A number that f32 can hold. */
+export function finite(name: string, value: unknown): number {
+  if (typeof value === 'number' && Math.abs(value) <= 3.4e38) return value;
+  throw expected(name, 'a finite number', value);
+}
+
+/** A computed size, unless it is too large to be exact. */
+export function safeSize(what: string, bytes: number): number {
+  if (Number.isSafeInteger(bytes)) return bytes;
+  throw new MetalKVError('ERR_OUT_OF_RANGE', `The size of ${what} is past the safe integers`);
+}

@@ -5,7 +5,7 @@
 namespace metalkv {
 namespace {
 
-// The numbers are shared with lib/device/commands.ts.
+// The numbers are shared with lib/device/driver.ts.
 enum class OpCode : uint8_t { Write, Fetch, Copy, Attend, TopK };
 
 bool sameGrid(const Dense& a, const Dense& b) { return a.rows == b.rows && a.columns == b.columns; }

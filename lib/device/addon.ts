@@ -1,0 +1,90 @@
+// Finds and loads the native addon.
+
+import { existsSync } from 'node:fs';
+import { join, resolve } from 'node:path';
+import { messageOf, MetalKVError } from '../errors';
+
+/** A type-tagged value that only native code can look into. */
+export type NativeHandle = object;
+
+export type HostArray = Float32Array | Int32Array | Uint16Array | Uint8Array;
+
+type Send<Result> = (
+  device: NativeHandle,
+  packet: Float64Array,
+  length: number,
+  ...arrays: (HostArray | undefined)[]
+) => Result;
+
+/** The functions of src-native/binding/addon.cc. */
+export interface Addon {
+  interfaceVersion: number;
+  open(
+    backend: string,
+    threads: number,
+    workspaceBytes: number,
+    stagingBytes: number,
+  ): NativeHandle;
+  close(device: NativeHandle): void;
+  describe(device: NativeHandle): {
+    name: string;
+    maxBufferBytes: number;
+    workingSetBytes: number;
+    workspaceBytes: number;
+    workspaceBuffers: number;
+  };
+  stats(device: NativeHandle): { dispatches: number; commandBuffers: number };
+  allocate(device: NativeHandle, bytes: number): number;
+  adopt(device: NativeHandle, memory: unknown, bytes: number): number;
+  release(device: NativeHandle, buffer: number): void;
+  isBusy(device: NativeHandle, buffer: number): boolean;
+  bufferHandle(device: NativeHandle, buffer: number): NativeHandle;
+  run: Send<void>;
+  upload: Send<void>;
+  download: Send<boolean>;
+  synchronize(device: NativeHandle): void;
+  /** The ticket that ends all queued work, or 0 if there is none. */
+  flush(device: NativeHandle): number;
+  finished(device: NativeHandle, ticket: number): Promise<void>;
+}
+
+const INTERFACE_VERSION = 1;
+const ROOT = join(__dirname, '..', '..');
+
+const loaded = new Map<string | undefined, Addon>();
+
+/** `METAL_KV_ADDON` if it is set; else a bundled prebuild, else a local build. */
+export function loadAddon(): Addon {
+  const override = process.env.METAL_KV_ADDON || undefined;
+  const addon = loaded.get(override) ?? findAddon(override);
+  loaded.set(override, addon);
+  return addon;
+}
+
+function findAddon(override: string | undefined): Addon {
+  const paths = override
+    ? [resolve(override)]
+    : [
+        join(ROOT, 'prebuilds', `${process.platform}-${process.arch}`, 'metal_kv.node'),
+        join(ROOT, 'build', 'Release', 'metal_kv.node'),
+      ];
+  const failures: string[] = [];
+  for (const path of paths) {
+    try {
+      if (!existsSync(path)) throw new Error('not there');
+      // eslint-disable-next-line @typescript-eslint/no-require-imports -- the path is only known now
+      const addon = require(path) as Addon;
+      if (addon.interfaceVersion === INTERFACE_VERSION) return addon;
+      throw new Error('not built from this version of metal-kv');
+    } catch (error) {
+      failures.push(`  ${path}: ${messageOf(error)}`);
+    }
+  }
+  const remedy = override
+    ? 'Correct or unset METAL_KV_ADDON.'
+    : 'If your package manager skips install scripts, compile it with:\n  npx metal-kv build';
+  throw new MetalKVError(
+    'ERR_UNSUPPORTED',
+    `Could not load the metal-kv addon.\n${failures.join('\n')}\n${remedy}`,
+  );
+}

@@ -1,0 +1,48 @@
+import * as check from '../check';
+import { expected, MetalKVError } from '../errors';
+import { Block, type Slab } from '../storage/slab';
+import type { Context } from './context';
+import { rawBytes } from './driver';
+
+/** A device buffer that holds cache pages. Pass its `handle` to an engine's addon. */
+export class DeviceBuffer {
+  static readonly #known = new WeakMap<Slab, DeviceBuffer>();
+
+  /** The size of the whole buffer, which other pages may share. */
+  readonly byteLength: number;
+  /** For `get_buffer` in `metal_kv.h`. */
+  readonly handle: object;
+  readonly #context: Context;
+  readonly #slab: Slab;
+
+  private constructor(context: Context, slab: Slab) {
+    this.#context = context;
+    this.#slab = slab;
+    this.byteLength = slab.bytes;
+    this.handle = context.driver.bufferHandle(slab.buffer);
+  }
+
+  /** @internal The same object for the same slab. */
+  static of(context: Context, slab: Slab): DeviceBuffer {
+    const buffer = this.#known.get(slab) ?? new DeviceBuffer(context, slab);
+    this.#known.set(slab, buffer);
+    return buffer;
+  }
+
+  /** Fills `target` with the raw bytes from `byteOffset` on, once queued work has written them. */
+  readInto<T extends ArrayBufferView>(target: T, byteOffset = 0): T {
+    this.#context.driver.assertUsable();
+    if (this.#slab.blocks.size === 0) {
+      throw new MetalKVError('ERR_DISPOSED', 'The buffer no longer holds any page');
+    }
+    if (!ArrayBuffer.isView(target) || target.byteLength === 0) {
+      throw expected('target', 'a typed array that is not empty', target);
+    }
+    const bytes = target.byteLength;
+    const offset = check.index('byteOffset', byteOffset, this.byteLength - bytes + 1);
+    const host = new Uint8Array(target.buffer, target.byteOffset, bytes);
+    const block = new Block(this.#slab, offset, bytes);
+    this.#context.driver.download(rawBytes([{ block, offset: 0, bytes }], host));
+    return target;
+  }
+}

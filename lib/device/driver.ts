@@ -1,0 +1,243 @@
+import { type ErrorCode, messageOf, MetalKVError } from '../errors';
+import type { Backing, BlockCopy } from '../storage/pool';
+import type { Addon, HostArray, NativeHandle } from './addon';
+import { type Plane, type TensorType, TYPE_CODES } from './dtype';
+import { type ByteRange, type Dense, Packet, type RowExtents } from './packet';
+
+/** Tensors that fill a row's planes or are filled from them: one tensor for each plane. */
+export interface Move {
+  planes: readonly Plane[];
+  tensors: readonly Dense[];
+  rows: readonly RowExtents[];
+}
+
+/** The real queries of a row: `count` columns from `column`, at positions from `position`. */
+export interface QueryRun {
+  column: number;
+  count: number;
+  position: number;
+}
+
+/** What queries can see: a run for each row, and the extents that the runs need. */
+export interface View {
+  runs: readonly QueryRun[];
+  rows: readonly RowExtents[];
+}
+
+export interface Attention {
+  /** The first two are read. */
+  planes: readonly Plane[];
+  /** One tensor, for keys and values; or two, for a latent and its RoPE key. */
+  queries: readonly Dense[];
+  out: Dense;
+  scale: number;
+  softcap?: number;
+  window?: number;
+  sinks?: number;
+  sinkLogits?: Dense;
+  indices?: Dense;
+}
+
+/** A caller's array, and the ranges of device memory that its elements fill in order. */
+export interface Transfer {
+  ranges: readonly ByteRange[];
+  deviceType: TensorType;
+  host: HostArray;
+  hostType: TensorType;
+}
+
+const OP = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4 };
+const PLANES_PER_OP = 3;
+
+/** One open native device. No other code calls the addon, and its errors end here. */
+export class Driver implements Backing {
+  private readonly packet = new Packet();
+  private failure: MetalKVError | undefined;
+  private waiting: { ticket: number; done: Promise<void> } | undefined;
+  closed = false;
+
+  constructor(
+    private readonly addon: Addon,
+    readonly handle: NativeHandle,
+  ) {}
+
+  /** Throws if the device is disposed, or if work on it has failed. */
+  assertUsable(): void {
+    if (this.closed) throw new MetalKVError('ERR_DISPOSED', 'The device is disposed');
+    if (this.failure) throw new MetalKVError('ERR_DEVICE', this.failure.message);
+  }
+
+  close(): void {
+    this.closed = true;
+    this.addon.close(this.handle);
+  }
+
+  stats(): ReturnType<Addon['stats']> {
+    return this.call(() => this.addon.stats(this.handle));
+  }
+
+  allocate(bytes: number): number {
+    return this.call(() => this.addon.allocate(this.handle, bytes));
+  }
+
+  adopt(memory: unknown, bytes: number): number {
+    return this.call(() => this.addon.adopt(this.handle, memory, bytes));
+  }
+
+  release(buffer: number): void {
+    // After a failure nothing says when work has ended, so buffers stay until the device closes.
+    if (!this.failure) this.call(() => this.addon.release(this.handle, buffer));
+  }
+
+  isBusy(buffer: number): boolean {
+    return this.call(() => this.addon.isBusy(this.handle, buffer));
+  }
+
+  bufferHandle(buffer: number): NativeHandle {
+    return this.call(() => this.addon.bufferHandle(this.handle, buffer));
+  }
+
+  /** With a `ring`, each extent has slot 0 and the kernel finds the slot of each position. */
+  write(move: Move, ring?: { capacity: number; sinks: number }): void {
+    for (let first = 0; first < move.planes.length; first += PLANES_PER_OP) {
+      this.packet.add(OP.write);
+      if (ring) this.packet.add(ring.capacity).add(ring.sinks);
+      else this.packet.add(0);
+      this.addMove(move, first);
+      this.send(this.addon.run);
+    }
+  }
+
+  fetch(move: Move, leftPad: readonly number[]): void {
+    for (let first = 0; first < move.planes.length; first += PLANES_PER_OP) {
+      this.packet.add(OP.fetch);
+      this.addMove(move, first).add(leftPad.length);
+      for (const pad of leftPad) this.packet.add(pad);
+      this.send(this.addon.run);
+    }
+  }
+
+  copy(copies: readonly BlockCopy[]): void {
+    this.packet.add(OP.copy).add(copies.length);
+    for (const { source, sourceOffset, target, targetOffset, bytes } of copies) {
+      this.packet.add(bytes).address(source, sourceOffset).address(target, targetOffset);
+    }
+    this.send(this.addon.run);
+  }
+
+  attend(attention: Attention, view: View): void {
+    const { planes, queries, scale, softcap = 0, window = 0, sinks = 0 } = attention;
+    const packet = this.packet.add(OP.attend).add(queries.length - 1);
+    packet.plane(planes[0]).plane(planes[1]);
+    for (const part of queries) packet.dense(part);
+    packet.dense(attention.out).add(scale).add(softcap).add(window).add(sinks);
+    packet.optionalDense(attention.sinkLogits).optionalDense(attention.indices);
+    this.addView(view, 0, 2);
+    this.send(this.addon.run);
+  }
+
+  /** `tensors` are the queries, their weights, and the output. */
+  topK(planes: readonly Plane[], plane: number, tensors: readonly Dense[], view: View): void {
+    this.packet.add(OP.topK).plane(planes[plane]);
+    for (const tensor of tensors) this.packet.dense(tensor);
+    this.addView(view, plane, 1);
+    this.send(this.addon.run);
+  }
+
+  upload(transfer: Transfer): void {
+    this.addTransfer(transfer);
+    this.send(this.addon.upload);
+  }
+
+  /** Blocks until the work that writes the ranges has run. */
+  download(transfer: Transfer): void {
+    this.packet.add(1);
+    this.addTransfer(transfer);
+    this.send(this.addon.download);
+  }
+
+  /** Does nothing, and gives false, if it would have to wait. */
+  tryDownload(transfer: Transfer): boolean {
+    this.packet.add(0);
+    this.addTransfer(transfer);
+    return this.send(this.addon.download);
+  }
+
+  /** Leaves the event loop free. The caller keeps the ranges alive and unchanged meanwhile. */
+  async downloadAsync(transfer: Transfer): Promise<void> {
+    // Newer work beside the ranges can keep them looking busy, so the last try blocks.
+    for (let tries = 0; tries < 3; tries++) {
+      if (this.tryDownload(transfer)) return;
+      await this.finished();
+    }
+    this.download(transfer);
+  }
+
+  synchronize(): void {
+    this.call(() => this.addon.synchronize(this.handle));
+  }
+
+  /** Waits for all that is queued now. Callers share one wait, which takes one libuv thread. */
+  async finished(): Promise<void> {
+    const ticket = this.call(() => this.addon.flush(this.handle));
+    if (ticket === 0) return this.synchronize();
+    while (this.waiting && this.waiting.ticket < ticket) await this.waiting.done;
+    if (!this.waiting) {
+      const done = this.call(() => this.addon.finished(this.handle, ticket))
+        .catch((error: unknown) => Promise.reject(this.translate(error)))
+        .finally(() => (this.waiting = undefined));
+      this.waiting = { ticket, done };
+    }
+    await this.waiting.done;
+  }
+
+  private addMove({ planes, tensors, rows }: Move, first: number): Packet {
+    const count = Math.min(PLANES_PER_OP, planes.length - first);
+    this.packet.add(count);
+    for (let i = first; i < first + count; i++) this.packet.plane(planes[i]).dense(tensors[i]);
+    return this.packet.segments(rows, first, count, true);
+  }
+
+  private addView({ runs, rows }: View, firstPlane: number, planeCount: number): void {
+    this.packet.add(runs.length);
+    for (const { column, count, position } of runs)
+      this.packet.add(column).add(count).add(position);
+    this.packet.segments(rows, firstPlane, planeCount, false);
+  }
+
+  private addTransfer({ ranges, deviceType, host, hostType }: Transfer): void {
+    this.packet.add(TYPE_CODES[deviceType]).add(TYPE_CODES[hostType]).ranges(ranges);
+    this.packet.arrays.push(host);
+  }
+
+  private send<Result>(entry: (...args: Parameters<Addon['run']>) => Result): Result {
+    const { fields, length, arrays } = this.packet;
+    this.packet.clear();
+    return this.call(() => entry(this.handle, fields, length, ...arrays));
+  }
+
+  private call<Result>(native: () => Result): Result {
+    try {
+      return native();
+    } catch (error) {
+      throw this.translate(error);
+    }
+  }
+
+  private translate(native: unknown): MetalKVError {
+    const error = fromAddon(native);
+    if (error.code === 'ERR_DEVICE') this.failure ??= error;
+    return error;
+  }
+}
+
+/** The addon throws plain errors with the contract's codes. */
+export function fromAddon(error: unknown): MetalKVError {
+  const { code = 'ERR_DEVICE' } = error as { code?: ErrorCode };
+  return new MetalKVError(code, messageOf(error));
+}
+
+/** A transfer that converts nothing. Offsets and sizes have to be even, as those of tokens are. */
+export function rawBytes(ranges: readonly ByteRange[], host: Uint8Array): Transfer {
+  return { ranges, deviceType: 'f16', host, hostType: 'f16' };
+}

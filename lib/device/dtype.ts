@@ -1,0 +1,68 @@
+import type { PlaneSize } from '../storage/page';
+
+/** The floating-point types of tensors and caches. */
+export type FloatType = 'f32' | 'f16' | 'bf16';
+/** The element type of a tensor. */
+export type TensorType = FloatType | 'i32';
+/** How a `KVCache` stores values. `q8` and `q4` are affine groups: code * scale + bias. */
+export type StorageType = FloatType | 'q8' | 'q4';
+/** The order of a tensor's axes: batch, tokens, heads, dim; or head-major, as ONNX and MLX have it. */
+export type Layout = 'BTHD' | 'BHTD';
+
+export const FLOAT_TYPES = ['f32', 'f16', 'bf16'] as const;
+export const TENSOR_TYPES = [...FLOAT_TYPES, 'i32'] as const;
+export const STORAGE_TYPES = [...FLOAT_TYPES, 'q8', 'q4'] as const;
+export const LAYOUTS = ['BTHD', 'BHTD'] as const;
+
+/** The addon's limits, from src-native/core/ops.h. */
+export const MAX_POSITION = 2 ** 31 - 1;
+export const MAX_WIDTH = 2 ** 28;
+export const MAX_HEAD_DIM = 4096;
+
+/** The numbers of src-native/core/format.h. */
+export const TYPE_CODES = { f32: 0, f16: 1, bf16: 2, i32: 3, q8: 4, q4: 5 } as const;
+
+export function bytesOf(dtype: TensorType): number {
+  return dtype === 'f32' || dtype === 'i32' ? 4 : 2;
+}
+
+export function isQuantized(dtype: StorageType): dtype is 'q8' | 'q4' {
+  return dtype === 'q8' || dtype === 'q4';
+}
+
+/**
+ * One token's values of one kind, such as its keys. A quantized token holds the codes of all heads
+ * (for q4 the low nibble first), then a scale and a bias of `scaleDtype` for each group.
+ */
+export class Plane implements PlaneSize {
+  readonly tokenBytes: number;
+  readonly alignment: number;
+  /** The plane as a packet describes it. Planes with equal fields hold the same bytes. */
+  readonly fields: readonly number[];
+
+  constructor(
+    readonly name: string,
+    readonly dtype: StorageType,
+    readonly heads: number,
+    readonly dim: number,
+    readonly groupSize = 0,
+    readonly scaleDtype: FloatType = 'f16',
+  ) {
+    const width = heads * dim;
+    if (isQuantized(dtype)) {
+      const codeBytes = dtype === 'q8' ? width : width / 2;
+      this.tokenBytes = codeBytes + (width / groupSize) * 2 * bytesOf(scaleDtype);
+      this.alignment = 4;
+      this.fields = [TYPE_CODES[dtype], TYPE_CODES[scaleDtype], groupSize, heads, dim];
+    } else {
+      this.tokenBytes = width * bytesOf(dtype);
+      this.alignment = bytesOf(dtype);
+      this.fields = [TYPE_CODES[dtype], TYPE_CODES.f16, 0, heads, dim];
+    }
+  }
+
+  toString(): string {
+    const groups = isQuantized(this.dtype) ? `/${this.groupSize}/${this.scaleDtype}` : '';
+    return `${this.name} ${this.dtype}${groups} ${this.heads}x${this.dim}`;
+  }
+}

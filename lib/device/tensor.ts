@@ -1,0 +1,165 @@
+import * as check from '../check';
+import { expected, hasCode, MetalKVError, show } from '../errors';
+import { type Block, bufferAbove } from '../storage/slab';
+import type { Context } from './context';
+import type { Transfer } from './driver';
+import { bytesOf, type TensorType } from './dtype';
+import { Handle } from './handle';
+import {
+  type HostData,
+  type HostTarget,
+  hostTarget,
+  type HostValues,
+  hostValues,
+  newHostArray,
+} from './host-data';
+
+export function elementCount(shape: readonly number[]): number {
+  return shape.includes(0) ? 0 : shape.reduce((count, size) => count * size, 1);
+}
+
+export function checkShape(name: string, shape: unknown): number[] {
+  const sizes = check.list(name, shape, check.integer);
+  if (Number.isSafeInteger(elementCount(sizes) * 4)) return sizes;
+  throw expected(name, 'fewer than 2^51 elements', shape, 'ERR_OUT_OF_RANGE');
+}
+
+export function checkLength(name: string, length: number, shape: readonly number[]): void {
+  if (length === elementCount(shape)) return;
+  throw new MetalKVError(
+    'ERR_SHAPE_MISMATCH',
+    `Expected ${elementCount(shape)} values for ${name} of shape ${show(shape)}, received ${length}`,
+  );
+}
+
+/**
+ * An array in device memory. `Device.tensor` makes one, and so do `fetch` and `attend`.
+ *
+ * @example
+ * ```ts
+ * using tensor = device.tensor([1, 2, 3, 4], [2, 2], 'f16');
+ * const values = await tensor.read();
+ * ```
+ */
+export class Tensor extends Handle {
+  /** The size of each axis. */
+  readonly shape: readonly number[];
+  /** The type of its elements. */
+  readonly dtype: TensorType;
+  /** The number of its elements. */
+  readonly size: number;
+  /** @internal Null if it has no elements. */
+  readonly block: Block | null;
+
+  private constructor(context: Context, shape: number[], dtype: TensorType, block: Block | null) {
+    super(context, 'tensor', releaser(context, block));
+    this.shape = Object.freeze(shape);
+    this.dtype = dtype;
+    this.size = elementCount(shape);
+    this.block = block;
+  }
+
+  /** @internal Its contents are undefined until written. */
+  static allocate(context: Context, shape: number[], dtype: TensorType): Tensor {
+    const bytes = elementCount(shape) * bytesOf(dtype);
+    const block = bytes > 0 ? context.pool.allocate('tensors', bytes, 1)[0] : null;
+    return new Tensor(context, shape, dtype, block);
+  }
+
+  /** @internal */
+  static upload(context: Context, values: HostValues, shape: number[]): Tensor {
+    const tensor = Tensor.allocate(context, shape, values.dtype);
+    try {
+      if (tensor.block) context.driver.upload(tensor.#transfer(tensor.block, values));
+    } catch (error) {
+      tensor.dispose();
+      throw error;
+    }
+    return tensor;
+  }
+
+  /** @internal */
+  static adopt(context: Context, memory: unknown, shape: number[], dtype: TensorType): Tensor {
+    const bytes = elementCount(shape) * bytesOf(dtype);
+    if (bytes === 0) throw expected('shape', 'at least one element', shape);
+    const block = context.pool.adopt(context.driver.adopt(memory, bytes), bytes);
+    return new Tensor(context, shape, dtype, block);
+  }
+
+  /** The size of its elements together. */
+  get byteLength(): number {
+    return this.size * bytesOf(this.dtype);
+  }
+
+  /** Replaces its contents, in order with queued work. Floats are converted to its dtype. */
+  write(data: HostData): void {
+    const values = hostValues('data', data, this.dtype);
+    this.assertLive();
+    checkLength('data', values.array.length, this.shape);
+    if (this.block) this.context.driver.upload(this.#transfer(this.block, values));
+  }
+
+  /** Its values as f32. Blocks until the work that writes them has run. */
+  toFloat32Array(): Float32Array {
+    this.assertLive();
+    return this.#asFloats(this.readInto(this.#newArray()));
+  }
+
+  /** Fills an array of exactly its size, and returns it. Blocks like `toFloat32Array`. */
+  readInto<T extends HostTarget>(target: T): T {
+    this.assertLive();
+    const host = hostTarget(target, this.dtype, this.size);
+    if (this.block) this.context.driver.download(this.#transfer(this.block, host));
+    return target;
+  }
+
+  /**
+   * Its values at the time of the call, as f32 or in `target`, without blocking the event loop. The
+   * tensor may be overwritten or disposed before they arrive.
+   */
+  read(): Promise<Float32Array>;
+  /** Like `readInto`, without blocking the event loop. */
+  read<T extends HostTarget>(target: T): Promise<T>;
+  async read(target?: HostTarget): Promise<HostTarget> {
+    this.assertLive();
+    if (target === undefined) return this.#asFloats(await this.read(this.#newArray()));
+    const { driver, pool } = this.context;
+    const host = hostTarget(target, this.dtype, this.size);
+    if (!this.block || driver.tryDownload(this.#transfer(this.block, host))) return target;
+
+    let copy: Block;
+    try {
+      // Rounded, so that reads of tensors of many sizes reuse the same few blocks.
+      [copy] = pool.allocate('tensors', bufferAbove(this.byteLength), 1);
+    } catch (error) {
+      if (hasCode(error, 'ERR_OUT_OF_MEMORY')) return this.readInto(target);
+      throw error;
+    }
+    try {
+      const bytes = this.byteLength;
+      driver.copy([{ source: this.block, sourceOffset: 0, target: copy, targetOffset: 0, bytes }]);
+      await driver.downloadAsync(this.#transfer(copy, host));
+    } finally {
+      if (!driver.closed) pool.free(copy);
+    }
+    return target;
+  }
+
+  #newArray(): Float32Array | Int32Array {
+    const ArrayType = this.dtype === 'i32' ? Int32Array : Float32Array;
+    return newHostArray<Float32Array | Int32Array>(ArrayType, this.size);
+  }
+
+  #asFloats(values: Float32Array | Int32Array): Float32Array {
+    return this.dtype === 'i32' ? Float32Array.from(values) : (values as Float32Array);
+  }
+
+  #transfer(block: Block, { array, type }: Omit<HostValues, 'dtype'>): Transfer {
+    const ranges = [{ block, offset: 0, bytes: this.byteLength }];
+    return { ranges, deviceType: this.dtype, host: array, hostType: type };
+  }
+}
+
+function releaser({ pool }: Context, block: Block | null): { release(): void } {
+  return { release: () => block && pool.free(block) };
+}
