@@ -1,0 +1,51 @@
+// Checks of the lifecycle's arguments that take more than a line.
+
+import * as check from '../check';
+import { MAX_POSITION } from '../device/dtype';
+import { expected } from '../errors';
+import type { Range } from '../storage/page';
+
+/** A value for each row, from one for all or from a list. A layer with no rows takes any list. */
+export function perRow<T>(name: string, given: T | T[], batchSize: number): T[] {
+  if (!Array.isArray(given)) return new Array<T>(batchSize).fill(given);
+  if (given.length === batchSize) return given;
+  if (batchSize === 0) return [];
+  const what = `${batchSize}, the batch size,`;
+  throw expected(`the length of ${name}`, what, given.length, 'ERR_SHAPE_MISMATCH');
+}
+
+export function checkRows(keep: readonly number[], batchSize: number): void {
+  if (keep.length === 0)
+    throw expected('keep', 'at least one row (clear() retires the last)', keep);
+  for (const row of keep) check.index('each row in keep', row, batchSize);
+  if (new Set(keep).size < keep.length) throw expected('keep', 'rows that do not repeat', keep);
+}
+
+/** For each row, the columns that are its tokens. */
+export function checkPrefill(options: unknown): Range[] {
+  const given = check.options('options', options, ['lengths', 'leftPadding']);
+  const count = (name: string, value: unknown): number =>
+    check.integer(name, value, 0, MAX_POSITION);
+  const lengths = check.list('lengths', given.lengths, count);
+  if (lengths.length === 0) throw expected('lengths', 'at least one row', lengths);
+  const padding =
+    given.leftPadding === undefined ? 0 : check.list('leftPadding', given.leftPadding, count);
+  return perRow('leftPadding', padding, lengths.length).map((start, row) => ({
+    start,
+    end: start + lengths[row],
+  }));
+}
+
+export function checkOffsets(offsets: readonly number[], fill: number): void {
+  if (offsets.some((offset, i) => i > 0 && offset < offsets[i - 1])) {
+    throw expected('offsets', 'ascending positions', offsets);
+  }
+  if (offsets[0] < fill) {
+    throw expected('offsets', `positions from the fill, ${fill}, on`, offsets, 'ERR_OUT_OF_RANGE');
+  }
+}
+
+/** The `maxTokens` option, which reads back as `undefined` when it is not set. */
+export function checkMaxTokens(value: unknown): number | undefined {
+  return value === undefined ? undefined : check.integer('maxTokens', value, 1);
+}

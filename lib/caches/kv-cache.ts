@@ -1,0 +1,274 @@
+import { types } from 'node:util';
+import * as check from '../check';
+import { DeviceBuffer } from '../device/buffer';
+import type { Device } from '../device/device';
+import { bytesOf, type FloatType, type Plane, type StorageType } from '../device/dtype';
+import {
+  checkTensor,
+  denseOf,
+  flatDenseOf,
+  type Input,
+  type Operand,
+  operandOf,
+} from '../device/input';
+import type { Dense } from '../device/packet';
+import type { Tensor } from '../device/tensor';
+import { expected } from '../errors';
+import { sinksAnd } from '../layer/spec';
+import { beginWrite, commitWrite, store } from '../layer/write';
+import type { Extent } from '../storage/page';
+import type { Row } from '../storage/row';
+import type { Block } from '../storage/slab';
+import { MID_STEP } from './cache';
+import { checkKVOptions, type KVCacheOptions, kvSpec } from './kv-options';
+import { batchOf, runQuery } from './query';
+import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';
+
+/** What a `KVCache` fetches. */
+export interface KVTensors {
+  /** `[batch, width, kvHeads, headDim]` */
+  keys: Tensor;
+  /** `[batch, width, kvHeads, valueDim]` */
+  values: Tensor;
+}
+
+/** The options of `KVCache.attend`. */
+export interface AttendOptions {
+  /** Multiplies each dot product. Default: 1 / sqrt(headDim). */
+  scale?: number;
+  /** Turns each logit x into softcap * tanh(x / softcap). */
+  softcap?: number;
+  /** An f32 logit for each query head, which joins its softmax with a value of zero. */
+  sinkLogits?: Input | Float32Array | readonly number[];
+  /** An f32 tensor of the result's shape to fill, in place of a new one. */
+  out?: Tensor;
+}
+
+/** One token for `KVCache.store`. */
+export interface StoreOptions {
+  /** Holds the token's keys, all heads one after another. */
+  key: Tensor;
+  /** Where they begin in `key`, in bytes. Default 0. */
+  keyOffset?: number;
+  /** Holds the token's values. It may be the same tensor. */
+  value: Tensor;
+  /** Where they begin in `value`, in bytes. Default 0. */
+  valueOffset?: number;
+  /** A position that the row holds, or its fill. */
+  position: number;
+  /** Default 0. */
+  row?: number;
+}
+
+/** Where a token lies. It is valid until the cache next changes. */
+export interface Location {
+  /** The buffer that holds it. */
+  buffer: DeviceBuffer;
+  /** Of its keys, in bytes. */
+  keyOffset: number;
+  /** Of its values, in bytes. */
+  valueOffset: number;
+}
+
+/** Tokens that lie one after another, from a location. */
+export interface PageTableEntry extends Location {
+  /** Of the first token. */
+  position: number;
+  /** How many there are. */
+  count: number;
+}
+
+/**
+ * The keys and values of one attention layer: full, or a sliding window with sinks.
+ *
+ * @example
+ * ```ts
+ * using cache = new KVCache(device, { kvHeads: 8, headDim: 128 });
+ * cache.append(keys, values); // [batch, tokens, kvHeads, headDim]
+ * using out = cache.attend(queries); // [batch, tokens, queryHeads, headDim]
+ * ```
+ */
+export class KVCache extends TokenCache<KVTensors> {
+  declare readonly kvHeads: number;
+  declare readonly headDim: number;
+  declare readonly valueDim: number;
+  declare readonly dtype: StorageType;
+  declare readonly valueDtype: StorageType;
+  declare readonly groupSize: number;
+  declare readonly scaleDtype: FloatType;
+  declare readonly window: number | undefined;
+  declare readonly sinks: number;
+  declare readonly rewindSlack: number;
+  declare readonly maxTokens: number | undefined;
+  declare readonly contiguous: boolean;
+  /** @internal */
+  protected override readonly hasHeads = true;
+
+  /** Takes no memory until `initialize` or the first append. Each option reads back as a property. */
+  constructor(device: Device, options: KVCacheOptions) {
+    const geometry = checkKVOptions(options);
+    super(device, kvSpec(geometry), geometry);
+  }
+
+  /** How many positions the latest token sees: the offset, capped at sinks + window. */
+  get effectiveLength(): number {
+    return Math.min(this.offset, this.sinks + this.layer.spec.window);
+  }
+
+  /** Adds `[batch, tokens, kvHeads, dim]` to every row, converted to the cache's types. */
+  append(keys: AppendInput, values: AppendInput): void {
+    this.appendPlanes([keys, values]);
+  }
+
+  /** `append`, then a `fetch` of all that the new tokens see. If either fails, neither happens. */
+  appendAndFetch(
+    keys: AppendInput,
+    values: AppendInput,
+    options?: FetchOptions<KVTensors>,
+  ): Fetched<KVTensors> {
+    return this.appendAndFetchPlanes([keys, values], options);
+  }
+
+  /**
+   * Causal attention of `[batch, n, queryHeads, headDim]`, the queries of the last `n` columns, over
+   * the cache in place. Gives f32 `[batch, n, queryHeads, valueDim]`, with zeros for padding.
+   */
+  attend(queries: Input, options?: AttendOptions): Tensor {
+    const { context, layer, kvHeads, headDim, window, sinks } = this;
+    const given = check.options('options', options, ['scale', 'softcap', 'sinkLogits', 'out']);
+    const scale = given.scale === undefined ? headDim ** -0.5 : check.finite('scale', given.scale);
+    const softcap = given.softcap === undefined ? 0 : check.finite('softcap', given.softcap);
+    if (given.softcap !== undefined && softcap < 1e-30)
+      throw expected('softcap', 'a positive number', softcap);
+    const operand = operandOf(context, 'queries', queries);
+    const logits = given.sinkLogits === undefined ? undefined : this.#sinkLogits(given.sinkLogits);
+    this.assertLive();
+    const dense = denseOf(operand, { rows: batchOf(layer), dim: headDim });
+    if (dense.heads % kvHeads !== 0) {
+      const what = `a multiple of kvHeads, ${kvHeads},`;
+      throw expected('the heads of queries', what, dense.heads, 'ERR_SHAPE_MISMATCH');
+    }
+    return runQuery(layer, {
+      inputs: [dense, logits && flatDenseOf(logits, [dense.heads], 1)],
+      axes: [dense.heads, this.valueDim],
+      dtype: 'f32',
+      out: given.out,
+      run: ([staged = dense, sinkLogits], out, view) => {
+        const { planes } = layer.spec;
+        const settings = { scale, softcap, window, sinks, sinkLogits };
+        context.driver.attend({ planes, queries: [staged], out, ...settings }, view);
+      },
+    });
+  }
+
+  /**
+   * Writes one token of one row from device tensors: with a blit, or with a kernel if the types
+   * differ. The fill becomes `max(fill, position + 1)`.
+   */
+  store(options: StoreOptions): void {
+    const keys = ['key', 'keyOffset', 'value', 'valueOffset', 'position', 'row'] as const;
+    const given = { ...check.options('options', options, keys) };
+    const { layer } = this;
+    this.assertCan('store', ['round']);
+    const [keyPlane, valuePlane] = layer.spec.planes;
+    const tensors = [
+      this.#tokenIn('key', given.key, given.keyOffset ?? 0, keyPlane),
+      this.#tokenIn('value', given.value, given.valueOffset ?? 0, valuePlane),
+    ];
+    const index = check.index('row', given.row ?? 0, layer.rows.length || 1);
+    const { oldest = 0, length = 0 } = layer.rows.at(index) ?? {};
+    store(layer, index, this.#heldPosition(given.position, oldest, length + 1), tensors);
+  }
+
+  /** Where a token lies, for an engine's own kernels. To write there, call `beginWrite` first. */
+  locate(position: number, row = 0): Location {
+    const [held, end] = this.#locatable(row);
+    const at = this.#heldPosition(position, held.floor, end);
+    return this.#locationOf(held.extentsIn(at, at + 1)[0]);
+  }
+
+  /** Where all that a row can attend lies, in position order, a begun write included. */
+  pageTable(row = 0): PageTableEntry[] {
+    const [held, end] = this.#locatable(row);
+    return sinksAnd(this.layer.spec, held.floor, end)
+      .flatMap((range) => held.extentsIn(range.start, range.end))
+      .map((extent) => ({
+        ...this.#locationOf(extent),
+        position: extent.start,
+        count: extent.end - extent.start,
+      }));
+  }
+
+  /** Makes the next `tokens` positions of every row private and locatable, for an engine to write. */
+  beginWrite(tokens: number): void {
+    check.integer('tokens', tokens, 1);
+    this.assertCan('begin a write', ['round']);
+    beginWrite(this.layer, tokens);
+  }
+
+  /** Advances the fill over the positions of `beginWrite`, all of which must have been written. */
+  commitWrite(): void {
+    this.assertLive();
+    commitWrite(this.layer);
+  }
+
+  #sinkLogits(given: unknown): Operand {
+    const bare = Array.isArray(given) || types.isFloat32Array(given);
+    const operand = operandOf(
+      this.context,
+      'sinkLogits',
+      bare ? { data: given, shape: [given.length] } : given,
+    );
+    check.oneOf('the dtype of sinkLogits', operand.dtype, ['f32']);
+    return operand;
+  }
+
+  #tokenIn(name: string, value: unknown, byteOffset: unknown, { heads, dim }: Plane): Dense {
+    const { block, byteLength, dtype } = checkTensor(this.context, name, value);
+    if (dtype === 'i32') throw expected(`the dtype of ${name}`, 'a float type', dtype);
+    const bytes = heads * dim * bytesOf(dtype);
+    const offset = check.signedInteger(`${name}Offset`, byteOffset);
+    if (offset < 0 || offset + bytes > byteLength) {
+      const what = `room for a token of ${bytes} bytes in a tensor of ${byteLength}`;
+      throw expected(`${name}Offset`, what, offset, 'ERR_OUT_OF_RANGE');
+    }
+    if (offset % bytesOf(dtype) !== 0) {
+      throw expected(`${name}Offset`, `a multiple of ${bytesOf(dtype)} bytes`, offset);
+    }
+    return {
+      source: block as Block,
+      offset,
+      dtype,
+      layout: 'BTHD',
+      rows: 1,
+      columns: 1,
+      heads,
+      dim,
+    };
+  }
+
+  /** A position before `end` that is a sink or no older than `oldest`. */
+  #heldPosition(value: unknown, oldest: number, end: number): number {
+    const position = check.index('position', value, end);
+    if (position < this.sinks || position >= oldest) return position;
+    const what = `a sink or a position from ${oldest} on, which the window still holds,`;
+    throw expected('position', what, position, 'ERR_OUT_OF_RANGE');
+  }
+
+  /** A row, and the end of its positions with those of a begun write. */
+  #locatable(index: number): [Row, number] {
+    this.assertCan('locate', [...MID_STEP, 'write']);
+    const { rows, activity } = this.layer;
+    const row = rows[check.index('row', index, rows.length)];
+    return [row, row.length + (activity.kind === 'write' ? activity.columns : 0)];
+  }
+
+  #locationOf({ page: { block, shape }, slot }: Extent): Location {
+    this.layer.pin(block);
+    return {
+      buffer: DeviceBuffer.of(this.context, block.slab),
+      keyOffset: block.offset + shape.offsetOf(0, slot),
+      valueOffset: block.offset + shape.offsetOf(1, slot),
+    };
+  }
+}

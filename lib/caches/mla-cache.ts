@@ -1,0 +1,227 @@
+import * as check from '../check';
+import type { Device } from '../device/device';
+import { FLOAT_TYPES, type FloatType, MAX_WIDTH, Plane } from '../device/dtype';
+import { denseOf, type Input, operandOf } from '../device/input';
+import type { Dense } from '../device/packet';
+import type { Tensor } from '../device/tensor';
+import { expected, MetalKVError } from '../errors';
+import { FULL_ATTENTION, type LayerSpec, tokenBytes } from '../layer/spec';
+import { planAppend } from '../layer/write';
+import { Transaction } from '../storage/transaction';
+import { checkMaxTokens } from './arguments';
+import { batchOf, runQuery } from './query';
+import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';
+
+/** The geometry of an `MLACache`. */
+export interface MLACacheOptions {
+  /** Values in one token's latent. */
+  kvLoraRank: number;
+  /** Values in one token's RoPE key. */
+  ropeHeadDim: number;
+  /** Set for DeepSeek sparse attention, which keeps an index key of `headDim` values a token. */
+  dsa?: { readonly headDim: number } | null;
+  /** `'mtp'` for a multi-token-prediction layer, which has no index key. Default `'target'`. */
+  role?: 'target' | 'mtp';
+  /** Default `'f32'`. */
+  dtype?: FloatType;
+  /** The most tokens that a row may have. */
+  maxTokens?: number;
+}
+
+/** What an `MLACache` fetches. */
+export interface MLATensors {
+  /** `[batch, width, kvLoraRank]` */
+  latent: Tensor;
+  /** `[batch, width, ropeHeadDim]` */
+  rope: Tensor;
+  /** `[batch, width, dsa.headDim]`, or null without DSA. */
+  dsa: Tensor | null;
+}
+
+/** The options of `MLACache.attend`. */
+export interface MLAAttendOptions {
+  /** Multiplies each dot product. It depends on the head size before absorption, so it has no default. */
+  scale: number;
+  /** i32 `[batch, n, k]`: each query sees only these positions. -1 and later positions are skipped. */
+  indices?: Input;
+  /** An f32 tensor of the result's shape to fill, in place of a new one. */
+  out?: Tensor;
+}
+
+const INDEX_PLANE = 2;
+
+/**
+ * Multi-head latent attention, as in DeepSeek and GLM: a latent, a RoPE key and an optional index
+ * key for each token, which advance together or not at all.
+ *
+ * @example
+ * ```ts
+ * using cache = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+ * cache.append(latent, rope);
+ * using out = cache.attend(queryLatent, queryRope, { scale: 192 ** -0.5 });
+ * ```
+ */
+export class MLACache extends TokenCache<MLATensors> {
+  declare readonly kvLoraRank: number;
+  declare readonly ropeHeadDim: number;
+  declare readonly dsa: { readonly headDim: number } | undefined;
+  declare readonly role: 'target' | 'mtp';
+  declare readonly dtype: FloatType;
+  declare readonly maxTokens: number | undefined;
+  /** @internal */
+  protected override readonly absent: readonly string[];
+
+  /** Each option reads back as a property. */
+  constructor(device: Device, options: MLACacheOptions) {
+    const [spec, geometry] = checkOptions(options);
+    super(device, spec, geometry);
+    this.absent = this.dsa ? [] : ['dsa'];
+  }
+
+  /** The `byteLength` of `batch` rows of `tokens` each. It needs no device. */
+  static projectedByteLength(geometry: MLACacheOptions, batch: number, tokens: number): number {
+    const [spec] = checkOptions(geometry instanceof MLACache ? geometry.options : geometry);
+    const count = check.integer('batch', batch) * check.integer('tokens', tokens);
+    return check.safeSize(`${batch} rows of ${tokens} tokens`, count * tokenBytes(spec));
+  }
+
+  /** Adds `[batch, tokens, size]` of each to every row. `dsa` is given exactly if the cache has it. */
+  append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null): void {
+    this.appendPlanes(this.#inputs(latent, rope, dsa));
+  }
+
+  /** `append`, then `fetch`. If either fails, neither happens. */
+  appendAndFetch(
+    latent: AppendInput,
+    rope: AppendInput,
+    dsa?: AppendInput | null,
+    options?: FetchOptions<MLATensors>,
+  ): Fetched<MLATensors> {
+    return this.appendAndFetchPlanes(this.#inputs(latent, rope, dsa), options);
+  }
+
+  /** Replaces all rows by those of the inputs, which hold exactly `offset` tokens each. */
+  restoreCompressedState(latent: Input, rope: Input, dsa: Input | null, offset: number): void {
+    const { layer } = this;
+    check.integer('offset', offset);
+    const tensors = this.tensorsOf(this.#inputs(latent, rope, dsa), 0);
+    const { rows: batchSize, columns } = tensors[0];
+    if (columns !== offset) {
+      throw expected('offset', `${columns}, the tokens in latent,`, offset, 'ERR_SHAPE_MISMATCH');
+    }
+    this.assertCan('restore');
+    layer.assertCanHold(batchSize);
+    Transaction.run((tx) => {
+      const rows = Array.from({ length: batchSize }, () => layer.newRow());
+      planAppend(layer, rows, tensors, tx);
+      tx.onCommit(() => layer.replaceRows(rows));
+    });
+  }
+
+  /**
+   * Causal attention in compressed form, for queries of `[batch, n, heads, kvLoraRank]` and
+   * `[batch, n, heads, ropeHeadDim]`. Gives f32 `[batch, n, heads, kvLoraRank]`: the caller applies
+   * the value projection. Per-head keys and values are never made.
+   */
+  attend(queryLatent: Input, queryRope: Input, options: MLAAttendOptions): Tensor {
+    const { context, layer } = this;
+    const given = check.options('options', options, ['scale', 'indices', 'out']);
+    const scale = check.finite('scale', given.scale);
+    const latentOperand = operandOf(context, 'queryLatent', queryLatent);
+    const ropeOperand = operandOf(context, 'queryRope', queryRope);
+    const picks =
+      given.indices === undefined ? undefined : operandOf(context, 'indices', given.indices, 'i32');
+    this.assertLive();
+    const latent = denseOf(latentOperand, { rows: batchOf(layer), dim: this.kvLoraRank });
+    const { rows, columns, heads } = latent;
+    const rope = denseOf(ropeOperand, { rows, columns, heads, dim: this.ropeHeadDim });
+    return runQuery(layer, {
+      inputs: [
+        latent,
+        rope,
+        picks && this.#checkIndices(denseOf(picks, { rows, columns, heads: 1 })),
+      ],
+      axes: [heads, this.kvLoraRank],
+      dtype: 'f32',
+      out: given.out,
+      run: (inputs, out, view) => {
+        const queries = inputs.slice(0, 2) as Dense[];
+        context.driver.attend(
+          { planes: layer.spec.planes, queries, out, scale, indices: inputs[2] },
+          view,
+        );
+      },
+    });
+  }
+
+  /**
+   * For each of `[batch, n, heads, dsa.headDim]`, the `k` positions that it can see with the highest
+   * sum over heads of `weight * relu(query . key)`, for weights of `[batch, n, heads]`. Gives i32
+   * `[batch, n, k]`, best first, with ties to the earlier position and -1 where unused.
+   */
+  selectTopK(indexQueries: Input, headWeights: Input, k: number): Tensor {
+    const { context, layer, dsa } = this;
+    check.integer('k', k, 1, MAX_WIDTH);
+    const queryOperand = operandOf(context, 'indexQueries', indexQueries);
+    const weightOperand = operandOf(context, 'headWeights', headWeights);
+    this.assertLive();
+    if (!dsa) throw new MetalKVError('ERR_UNSUPPORTED', 'selectTopK() needs a cache made with dsa');
+    const queries = denseOf(queryOperand, { rows: batchOf(layer), dim: dsa.headDim });
+    const { rows, columns, heads } = queries;
+    return runQuery(layer, {
+      inputs: [queries, denseOf(weightOperand, { rows, columns, heads: 1, dim: heads })],
+      axes: [k],
+      dtype: 'i32',
+      out: undefined,
+      run: (inputs, out, view) => {
+        context.driver.topK(layer.spec.planes, INDEX_PLANE, [...(inputs as Dense[]), out], view);
+      },
+    });
+  }
+
+  #inputs(latent: unknown, rope: unknown, dsa: unknown): unknown[] {
+    this.assertLive();
+    if ((dsa !== undefined && dsa !== null) === Boolean(this.dsa)) return [latent, rope, dsa];
+    const message = this.dsa
+      ? 'This cache was made with dsa, so it needs the index key too'
+      : 'This cache was made without dsa, so it takes no index key';
+    throw new MetalKVError('ERR_INVALID_ARGUMENT', message);
+  }
+
+  /** Indices on the device cannot be read without a wait, so there the kernels skip bad ones. */
+  #checkIndices(indices: Dense): Dense {
+    const { source } = indices;
+    const { offset } = this;
+    const bad = ArrayBuffer.isView(source)
+      ? source.find((at) => at < -1 || at >= offset)
+      : undefined;
+    if (bad === undefined) return indices;
+    throw expected('indices', `-1 or positions below ${offset}`, bad, 'ERR_OUT_OF_RANGE');
+  }
+}
+
+function checkOptions(options: unknown): [LayerSpec, MLACacheOptions] {
+  const keys = ['kvLoraRank', 'ropeHeadDim', 'dsa', 'role', 'dtype', 'maxTokens'] as const;
+  const given = check.options('options', options, keys);
+  const kvLoraRank = check.integer('kvLoraRank', given.kvLoraRank, 1);
+  const ropeHeadDim = check.integer('ropeHeadDim', given.ropeHeadDim, 1);
+  const role = check.oneOf('role', given.role ?? 'target', ['target', 'mtp']);
+  const dtype = check.oneOf('dtype', given.dtype ?? 'f32', FLOAT_TYPES);
+  const maxTokens = checkMaxTokens(given.maxTokens);
+  const planes = [
+    new Plane('latent', dtype, 1, kvLoraRank),
+    new Plane('rope', dtype, 1, ropeHeadDim),
+  ];
+  let dsa: { headDim: number } | undefined;
+  if (given.dsa !== undefined && given.dsa !== null) {
+    if (role === 'mtp') throw expected('dsa', "nothing with the role 'mtp'", given.dsa);
+    const { headDim } = check.options('dsa', given.dsa, ['headDim']);
+    dsa = Object.freeze({ headDim: check.integer('dsa.headDim', headDim, 1) });
+    planes.push(new Plane('dsa', dtype, 1, dsa.headDim));
+  }
+  const signature = `kv:mla:${role}${dsa ? ':dsa' : ''}`;
+  return [
+    { ...FULL_ATTENTION, signature, planes, maxTokens: maxTokens ?? Infinity },
+    { kvLoraRank, ropeHeadDim, dsa, role, dtype, maxTokens },
+  ];
+}

@@ -1,0 +1,152 @@
+import { types } from 'node:util';
+import * as check from '../check';
+import type { Device } from '../device/device';
+import { FLOAT_TYPES, type FloatType, Plane } from '../device/dtype';
+import { flatDenseOf, type Operand, operandOf } from '../device/input';
+import { checkShape, elementCount, Tensor } from '../device/tensor';
+import { expected, MetalKVError } from '../errors';
+import { FULL_ATTENTION } from '../layer/spec';
+import { update } from '../layer/write';
+import { Transaction } from '../storage/transaction';
+import { MID_STEP } from './cache';
+import { LayerCache } from './layer-cache';
+import type { AppendInput } from './token-cache';
+
+/** The geometry of a `RecurrentCache`. */
+export interface RecurrentCacheOptions {
+  /** The shape of each of a row's states, without the batch axis. */
+  shapes: readonly (readonly number[])[];
+  /** Default `'f32'`. */
+  dtype?: FloatType;
+}
+
+/** The states part of the way through an update. */
+export interface Intermediate {
+  /** How many of the update's tokens they have seen. */
+  tokens: number;
+  /** As for `update`. */
+  states: readonly AppendInput[];
+}
+
+/** The options of `RecurrentCache.update`. */
+export interface UpdateOptions {
+  /** Ascending. They are kept where a scheduled snapshot or a speculative round can use them. */
+  intermediates?: readonly Intermediate[];
+}
+
+/** The caller's own copies. Disposing the result disposes them. */
+export interface RecurrentStates extends Disposable {
+  /** `[batch, …shape]` for each shape. A row that has seen no token is zeros. */
+  states: Tensor[];
+}
+
+/**
+ * State of a fixed size: convolution, SSM or delta rule. It cannot be rewound, so it goes back only
+ * to where a state was kept: a snapshot's end, or the end of an `update` within a round.
+ *
+ * @example
+ * ```ts
+ * using cache = new RecurrentCache(device, { shapes: [[3, 8192], [32, 128, 128]] });
+ * cache.update([convolution, delta], tokens);
+ * using current = cache.fetch();
+ * ```
+ */
+export class RecurrentCache extends LayerCache {
+  declare readonly shapes: readonly (readonly number[])[];
+  declare readonly dtype: FloatType;
+
+  /** Each option reads back as a property. */
+  constructor(device: Device, options: RecurrentCacheOptions) {
+    const given = check.options('options', options, ['shapes', 'dtype']);
+    const dtype = check.oneOf('dtype', given.dtype ?? 'f32', FLOAT_TYPES);
+    const shapes = Object.freeze(
+      check.list('shapes', given.shapes, checkShape).map((s) => Object.freeze(s)),
+    );
+    if (shapes.length === 0 || shapes.some((shape) => shape.includes(0))) {
+      throw expected('shapes', 'at least one shape, and no size of 0', given.shapes);
+    }
+    const planes = shapes.map(
+      (shape) => new Plane(`state[${shape.join(',')}]`, dtype, 1, elementCount(shape)),
+    );
+    const spec = { ...FULL_ATTENTION, signature: 'recurrent', planes, window: 1, recurrent: true };
+    super(device, spec, { shapes, dtype });
+  }
+
+  /** Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. */
+  update(states: readonly AppendInput[], tokens: number, options?: UpdateOptions): void {
+    check.integer('tokens', tokens, 1);
+    const { intermediates = [] } = check.options('options', options, ['intermediates']);
+    const steps = check.list('intermediates', intermediates, (name, entry) => {
+      const given = check.options(name, entry, ['tokens', 'states']);
+      const columns = check.integer(`${name}.tokens`, given.tokens, 1, tokens - 1);
+      return { columns, operands: this.#operands(`${name}.states`, given.states) };
+    });
+    if (steps.some((step, i) => i > 0 && step.columns <= steps[i - 1].columns)) {
+      throw expected(
+        'intermediates',
+        'ascending tokens',
+        steps.map((step) => step.columns),
+      );
+    }
+    const operands = this.#operands('states', states);
+    steps.push({ columns: tokens, operands });
+    this.assertCan('update', MID_STEP);
+    const rows = this.layer.rows.length || operands[0].shape[0] || 1;
+    update(
+      this.layer,
+      steps.map((step) => ({
+        columns: step.columns,
+        tensors: step.operands.map((operand, i) =>
+          flatDenseOf(operand, [rows, ...this.shapes[i]], rows),
+        ),
+      })),
+    );
+  }
+
+  /** Copies of the current states. Throws `ERR_STATE` if no row has seen a token. */
+  fetch(): RecurrentStates {
+    const { context, layer, shapes, dtype } = this;
+    this.assertCan('fetch', MID_STEP);
+    if (layer.offset === 0)
+      throw new MetalKVError('ERR_STATE', 'The cache is empty: there is no state to fetch');
+    const states: Tensor[] = [];
+    const dispose = (): void => states.forEach((tensor) => tensor.dispose());
+    Transaction.run((tx) => {
+      tx.onAbort(dispose);
+      for (const shape of shapes)
+        states.push(Tensor.allocate(context, [layer.rows.length, ...shape], dtype));
+      const tensors = states.map((state) =>
+        flatDenseOf(operandOf(context, 'states', state), state.shape, layer.rows.length),
+      );
+      const rows = layer.rows.map((row, index) => ({
+        row: index,
+        column: 0,
+        extents: row.extentsIn(row.length - 1, row.length),
+      }));
+      const leftPad = rows.map(({ extents }) => 1 - extents.length);
+      context.driver.fetch({ planes: layer.spec.planes, tensors, rows }, leftPad);
+    });
+    return Object.defineProperty({ states }, Symbol.dispose, { value: dispose }) as RecurrentStates;
+  }
+
+  #operands(name: string, states: unknown): Operand[] {
+    const { context, shapes, layer } = this;
+    if (!Array.isArray(states))
+      throw expected(name, 'an array with an input for each shape', states);
+    if (states.length !== shapes.length) {
+      throw expected(
+        `the length of ${name}`,
+        String(shapes.length),
+        states.length,
+        'ERR_SHAPE_MISMATCH',
+      );
+    }
+    return shapes.map((shape, i) => {
+      const data: unknown = states[i];
+      const input = types.isFloat32Array(data)
+        ? { data, shape: [layer.rows.length || 1, ...shape] }
+        : data;
+      return operandOf(context, `${name}[${i}]`, input);
+    });
+  }
+}

@@ -1,0 +1,113 @@
+import * as check from '../check';
+import { Handle } from '../device/handle';
+import { expected, MetalKVError } from '../errors';
+import type { Image } from '../layer/image';
+import { isWindowed } from '../layer/spec';
+
+/**
+ * Positions `[start, end)` of a cache, which no later write can change. It shares the cache's pages
+ * and outlives it. Of a windowed or recurrent layer it holds the window or state at `end`.
+ *
+ * @example
+ * ```ts
+ * using checkpoint = cache.snapshot();
+ * cache.append(keys, values);
+ * cache.restore(checkpoint);
+ * ```
+ */
+export class Snapshot extends Handle {
+  /** Its first position. */
+  readonly start: number;
+  /** The cache's offset when it was taken. */
+  readonly end: number;
+  /** @internal */
+  readonly image: Image;
+
+  private constructor(image: Image) {
+    super(image.context, 'snapshot', image);
+    this.image = image;
+    this.start = image.start;
+    this.end = image.end;
+  }
+
+  /** @internal Takes over the image. */
+  static of(image: Image): Snapshot {
+    return new Snapshot(image);
+  }
+
+  /** Every page that it holds, whole, whether or not others hold it too. */
+  get byteLength(): number {
+    this.assertLive();
+    return [...new Set(this.image.pages())].reduce((sum, page) => sum + page.shape.bytes, 0);
+  }
+
+  /**
+   * Consumes it, and gives the parts before `at` and from there on; an empty part is `null`. Windows
+   * and recurrent state stay with the second part.
+   */
+  split(at: number): [Snapshot | null, Snapshot | null] {
+    this.assertLive();
+    const { image, start, end } = this;
+    if (check.signedInteger('at', at) <= start || at >= end) {
+      this.disown();
+      return at <= start ? [null, new Snapshot(image)] : [new Snapshot(image), null];
+    }
+    assertOneRow('split', image);
+    const before = image.derive(start, at, (layer) =>
+      isWindowed(layer.spec) ? layer.empty() : layer.slice(start, at),
+    );
+    const after = image.derive(at, end, (layer) => layer.slice(at, end));
+    this.dispose();
+    return [new Snapshot(before), new Snapshot(after)];
+  }
+
+  /**
+   * Joins `child` to the `parent` that ends where it starts, and consumes both. If either is `null`,
+   * the other is disposed and the result is `null`.
+   */
+  static merge(parent: Snapshot | null, child: Snapshot | null): Snapshot | null {
+    const first = parent === null ? null : imageOf('parent', parent);
+    const second = child === null ? null : imageOf('child', child);
+    if (first && second) {
+      first.context.assertSame('child', second.context);
+      assertGeometry('child', first.geometry, second.geometry);
+      if (first.end !== second.start) {
+        throw expected('the start of child', `${first.end}, the end of parent,`, second.start);
+      }
+      assertOneRow('merge', first);
+    }
+    const merged = first && second && new Snapshot(first.join(second));
+    parent?.dispose();
+    child?.dispose();
+    return merged;
+  }
+}
+
+/** @internal */
+export function imageOf(name: string, snapshot: unknown): Image {
+  if (!(snapshot instanceof Snapshot)) throw expected(name, 'a Snapshot or null', snapshot);
+  snapshot.assertLive(name);
+  return snapshot.image;
+}
+
+/** @internal */
+export function assertGeometry(name: string, wanted: string, given: string): void {
+  if (wanted === given) return;
+  // A model's geometry has a line for each layer, and only the first that differs is of interest.
+  const [ours, theirs] = [wanted.split('\n'), given.split('\n')];
+  const line = ours.findIndex((text, i) => text !== theirs[i]);
+  const where = line > 0 ? ` (layer ${line - 1})` : '';
+  throw new MetalKVError(
+    'ERR_INCOMPATIBLE',
+    `Expected ${ours[line]} for ${name}${where}, received ${theirs[line]}`,
+  );
+}
+
+/** @internal */
+export function assertOneRow(action: string, { batchSize }: { batchSize: number }): void {
+  if (batchSize <= 1) return;
+  throw new MetalKVError(
+    'ERR_INVALID_ARGUMENT',
+    `Cannot ${action} a range of ${batchSize} rows: a batch is taken and restored whole. Use extractRow()`,
+  );
+}

@@ -1,0 +1,50 @@
+/**
+ * The KV cache for LLM inference servers in Node.
+ *
+ * @packageDocumentation
+ */
+
+/// <reference lib="esnext.disposable" preserve="true" />
+
+export type { Cache, InitializeOptions, PrefillOptions } from './caches/cache';
+export { HiddenCache, type HiddenCacheOptions, type HiddenTensors } from './caches/hidden-cache';
+export {
+  type AttendOptions,
+  KVCache,
+  type KVTensors,
+  type Location,
+  type PageTableEntry,
+  type StoreOptions,
+} from './caches/kv-cache';
+export type { KVCacheOptions } from './caches/kv-options';
+export {
+  type MLAAttendOptions,
+  MLACache,
+  type MLACacheOptions,
+  type MLATensors,
+} from './caches/mla-cache';
+export { ModelCache } from './caches/model-cache';
+export {
+  type Intermediate,
+  RecurrentCache,
+  type RecurrentCacheOptions,
+  type RecurrentStates,
+  type UpdateOptions,
+} from './caches/recurrent-cache';
+export { Snapshot } from './caches/snapshot';
+export type { AppendInput, Fetched, FetchOptions, MaskOptions } from './caches/token-cache';
+export type { DeviceBuffer } from './device/buffer';
+export type { Backend } from './device/context';
+export {
+  Device,
+  type DeviceOptions,
+  type DeviceStats,
+  type MemoryUsage,
+  openDevice,
+} from './device/device';
+export type { FloatType, Layout, StorageType, TensorType } from './device/dtype';
+export type { Float16ArrayLike, HostData, HostTarget } from './device/host-data';
+export type { HostInput, Input, TensorInput } from './device/input';
+export { Tensor } from './device/tensor';
+export { type ErrorCode, MetalKVError } from './errors';
+export type { Mask } from './layer/view';
