@@ -48,3 +48,11 @@ export type { HostInput, Input, TensorInput } from './device/input';
 export { Tensor } from './device/tensor';
 export { type ErrorCode, MetalKVError } from './errors';
 export type { Mask } from './layer/view';
+export {
+  PrefixCache,
+  type PrefixCacheOptions,
+  type PrefixStats,
+  type PromptOptions,
+} from './prefix/prefix-cache';
+export type { PrefixMatch } from './prefix/tier';
+export type { Tokens } from './prefix/tokens';

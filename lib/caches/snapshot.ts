@@ -1,7 +1,7 @@
 import * as check from '../check';
 import { Handle } from '../device/handle';
 import { expected, MetalKVError } from '../errors';
-import type { Image } from '../layer/image';
+import { Image } from '../layer/image';
 import { isWindowed } from '../layer/spec';
 
 /**
@@ -38,7 +38,7 @@ export class Snapshot extends Handle {
   /** Every page that it holds, whole, whether or not others hold it too. */
   get byteLength(): number {
     this.assertLive();
-    return [...new Set(this.image.pages())].reduce((sum, page) => sum + page.shape.bytes, 0);
+    return this.image.byteLength;
   }
 
   /**
@@ -76,7 +76,7 @@ export class Snapshot extends Handle {
       }
       assertOneRow('merge', first);
     }
-    const merged = first && second && new Snapshot(first.join(second));
+    const merged = first && second && new Snapshot(Image.concat([first, second]));
     parent?.dispose();
     child?.dispose();
     return merged;

@@ -66,6 +66,11 @@ export class LayerImage {
     return this.rows.length > 0 && canResume(this.spec, this.rows[0], position);
   }
 
+  /** Its pages, each as often as an extent lies on it. */
+  pages(): Page[] {
+    return this.rows.flatMap((row) => row.extents.map((extent) => extent.page));
+  }
+
   empty(): LayerImage {
     return new LayerImage(this.spec, this.supply);
   }
@@ -97,10 +102,10 @@ export class Image implements Resource {
     return this.layers.reduce((most, { rows }) => Math.max(most, rows.length), 1);
   }
 
-  /** Its pages, each as often as an extent lies on it. */
-  pages(): Page[] {
-    const rows = this.layers.flatMap((layer) => layer.rows);
-    return rows.flatMap((row) => row.extents.map((extent) => extent.page));
+  /** Of every page that it holds, whole. */
+  get byteLength(): number {
+    const pages = new Set(this.layers.flatMap((layer) => layer.pages()));
+    return [...pages].reduce((sum, page) => sum + page.shape.bytes, 0);
   }
 
   /** `[start, end)`, with each layer's share made by `part`. It leaves this image as it is. */
@@ -112,13 +117,13 @@ export class Image implements Resource {
     return new Image(this.context, this.geometry, start, end, this.layers.map(part));
   }
 
-  /** This range and `child`, which follows it, as one. The windows are the child's. */
-  join(child: Image): Image {
-    return this.derive(this.start, child.end, (layer, i) => {
-      if (isWindowed(layer.spec)) return child.layers[i].slice(this.start, child.end);
+  /** Adjacent one-row images as one, with the windows of the last. It leaves them as they are. */
+  static concat(chain: readonly Image[]): Image {
+    const last = chain[chain.length - 1];
+    return last.derive(chain[0].start, last.end, (layer, i) => {
+      if (isWindowed(layer.spec)) return layer.slice(last.start, last.end);
       const joined = layer.empty();
-      const pieces = chainPieces([this, child], i, child.end);
-      Transaction.run((tx) => joined.planPieces(pieces, child.end, 0, tx));
+      Transaction.run((tx) => joined.planPieces(chainPieces(chain, i, last.end), last.end, 0, tx));
       return joined;
     });
   }

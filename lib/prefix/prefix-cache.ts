@@ -1,0 +1,227 @@
+import { type Cache, checkCache } from '../caches/cache';
+import * as check from '../check';
+import type { Context, Resource } from '../device/context';
+import { contextOf, type Device } from '../device/device';
+import { Handle } from '../device/handle';
+import { expected } from '../errors';
+import { Image, restoreChain } from '../layer/image';
+import { IDLE } from '../layer/layer';
+import type { PrefixMatch, Prompt, Tier } from './tier';
+import { checkTokens, type Tokens } from './tokens';
+import { PrefixTree } from './tree';
+
+/** The options of a `PrefixCache`. */
+export interface PrefixCacheOptions {
+  /** The most device memory to hold, with each page counted once. */
+  maxBytes: number;
+  /** The model's identity: anything that changes its K/V has to change this. */
+  namespace: string;
+}
+
+/** The options of each look-up and insert. */
+export interface PromptOptions {
+  /** Prompts share state only under the same salt: a tenant, an adapter, the hash of an image. */
+  salt?: string;
+}
+
+/** What `PrefixCache.stats` reports. */
+export interface PrefixStats {
+  /** Restores that reused at least one token. */
+  hits: number;
+  /** Restores that reused none. */
+  misses: number;
+  /** Tokens that restores have reused. */
+  tokensReused: number;
+  /** Device memory that it holds now. */
+  bytes: number;
+  /** Edges in its tree now. */
+  entries: number;
+  /** Edges and checkpoints given up for `maxBytes` or for the device's limit. */
+  evictions: number;
+}
+
+/**
+ * The state of earlier prompts, kept so that a new one prefills only what is new. It shares pages
+ * with live caches, and gives them up, least recently used first, before any request runs out.
+ *
+ * @example
+ * ```ts
+ * using prefixes = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: 'my-model@1' });
+ * const reused = await prefixes.restore(cache, tokens);
+ * prefill(cache, tokens.slice(reused));
+ * await prefixes.insert(cache, tokens);
+ * ```
+ */
+export class PrefixCache extends Handle {
+  /** As given to the constructor. */
+  readonly maxBytes: number;
+  /** As given to the constructor. */
+  readonly namespace: string;
+  readonly #tree: PrefixTree;
+  readonly #tier: Tier | undefined;
+  readonly #totals = { hits: 0, misses: 0, tokensReused: 0 };
+
+  /** One can serve caches of several geometries, which never share an entry. */
+  constructor(device: Device, options: PrefixCacheOptions) {
+    const context = contextOf(device);
+    const given = check.options('options', options, ['maxBytes', 'namespace']);
+    const maxBytes = check.integer('maxBytes', given.maxBytes);
+    const namespace = check.string('namespace', given.namespace);
+    if (namespace === '') throw expected('namespace', "the model's identity", namespace);
+    const tier = undefined;
+    const tree = new PrefixTree();
+    super(context, 'prefix cache', enlist(context, tree, tier));
+    this.maxBytes = maxBytes;
+    this.namespace = namespace;
+    this.#tree = tree;
+    this.#tier = tier;
+  }
+
+  /**
+   * Makes a one-row cache hold the longest known prefix of `tokens` that all its layers can go on
+   * from, and gives its length: at most `tokens.length - 1`. The cache is locked until then.
+   */
+  async restore(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<number> {
+    const request = this.#request(cache, tokens, options);
+    assertSingleRow(cache);
+    cache.assertCan('restore a prefix');
+    for (const layer of cache.leaves) layer.activity = { kind: 'restore' };
+    try {
+      await this.#load(request);
+      this.assertLive();
+      cache.assertLive();
+      return this.#restoreFromTree(request);
+    } finally {
+      for (const layer of cache.leaves) layer.activity = IDLE;
+      this.#enforceLimit();
+    }
+  }
+
+  /**
+   * Keeps the state of a one-row cache under the first `cache.offset` of `tokens`. It is captured
+   * before the call returns, and is a checkpoint for windows and recurrent state.
+   */
+  // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
+  async insert(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<void> {
+    const { key, prompt } = this.#request(cache, tokens, options);
+    assertSingleRow(cache);
+    cache.assertAligned('insert a prefix');
+    const { offset } = cache;
+    if (prompt.tokens.length < offset) {
+      const what = `at least ${offset}, the cache's offset,`;
+      throw expected('the length of tokens', what, prompt.tokens.length, 'ERR_SHAPE_MISMATCH');
+    }
+    if (offset === 0) return;
+    const image = cache.capture(0);
+    // One that could never fit would only push all the others out.
+    if (image.byteLength <= this.maxBytes) this.#tree.insert(key, prompt.tokens, image);
+    if (this.#tier)
+      this.#tier.save(image, { ...prompt, tokens: prompt.tokens.subarray(0, offset) });
+    else image.release();
+    this.#enforceLimit();
+  }
+
+  /** What `restore` would find, changing nothing. A checkpoint pays at `matched`, if that is more. */
+  async match(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<PrefixMatch> {
+    const { key, prompt, limit } = this.#request(cache, tokens, options);
+    const { matched, reusable } = this.#tree.lookUp(key, prompt.tokens, limit);
+    const stored = await this.#tier?.match(cache, prompt, limit);
+    return {
+      matched: Math.max(matched, stored?.matched ?? 0),
+      reusable: Math.max(reusable, stored?.reusable ?? 0),
+    };
+  }
+
+  /** Running totals, and what it holds now. */
+  stats(): PrefixStats {
+    this.assertLive();
+    const { bytes, entries, evictions } = this.#tree;
+    return { ...this.#totals, bytes, entries, evictions };
+  }
+
+  /** Resolves when all that has been inserted is in the store, or has been dropped. */
+  async flush(): Promise<void> {
+    this.assertLive();
+    await this.#tier?.flush();
+  }
+
+  #request(cache: Cache, tokens: unknown, options: unknown): Request {
+    const given = check.options('options', options, ['salt']).salt;
+    const salt = given === undefined ? undefined : check.string('salt', given);
+    const prompt = { namespace: this.namespace, salt, tokens: checkTokens(tokens) };
+    this.assertLive();
+    this.context.assertSame('cache', checkCache('cache', cache).context);
+    const bound = cache.leaves.reduce((least, layer) => Math.min(least, layer.bound), Infinity);
+    // A geometry has no NUL in it, so no two pairs give one key.
+    const key = salt === undefined ? cache.geometry : `${cache.geometry}\0${salt}`;
+    return { cache, prompt, key, limit: Math.min(prompt.tokens.length - 1, bound) };
+  }
+
+  /** Brings into the tree what the tier has beyond it. */
+  async #load({ cache, prompt, key, limit }: Request): Promise<void> {
+    if (!this.#tier) return;
+    const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
+    if (reusable >= limit) return;
+    const unpin = this.#tree.pin(path);
+    const chain = await this.#tier.load(cache, prompt, reusable, limit).finally(unpin);
+    if (chain.length === 0 || this.context.driver.closed) return;
+    const image = Image.concat(chain);
+    if (!this.disposed) this.#tree.insert(key, prompt.tokens, image);
+    for (const part of [image, ...chain]) part.release();
+  }
+
+  #restoreFromTree({ cache, prompt, key, limit }: Request): number {
+    const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
+    if (reusable === 0) {
+      for (const layer of cache.leaves) layer.rewind([0]);
+      this.#totals.misses++;
+      return 0;
+    }
+    // A contiguous cache allocates as it restores, which may evict.
+    const unpin = this.#tree.pin(path);
+    try {
+      restoreChain(
+        cache.leaves,
+        path.map((node) => node.image),
+        reusable,
+      );
+    } finally {
+      unpin();
+    }
+    this.#tree.touch(path);
+    this.#totals.hits++;
+    this.#totals.tokensReused += reusable;
+    return reusable;
+  }
+
+  #enforceLimit(): void {
+    while (!this.disposed && this.#tree.bytes > this.maxBytes && this.#tree.evictOne());
+  }
+}
+
+interface Request {
+  cache: Cache;
+  prompt: Prompt;
+  /** Names the tree of the cache's geometry and the salt. */
+  key: string;
+  /** The most tokens that may be reused. */
+  limit: number;
+}
+
+/** Offers the tree's memory to the device until the result is released. */
+function enlist({ pool }: Context, tree: PrefixTree, tier: Tier | undefined): Resource {
+  pool.reclaimers.add(tree);
+  return {
+    release() {
+      pool.reclaimers.delete(tree);
+      tree.clear();
+      tier?.release();
+    },
+  };
+}
+
+function assertSingleRow({ leaves }: Cache): void {
+  const batch = leaves.find(({ rows }) => rows.length > 1);
+  if (batch)
+    throw expected('the rows of cache', '1 (use extractRow and mergeRows)', batch.rows.length);
+}
