@@ -23,15 +23,17 @@ const CHECK = flags(`
   -Werror -Wvla -Wuninitialized -Wc99-designator -Wc++20-designator
   -Xclang -ast-dump -Xclang -ast-dump-filter=${NAMESPACE}
 `);
-// Uninitialized locals start as NaN or as a large integer.
+// Uninitialized locals start as NaN or as a large integer. As in Metal, a * b + c may be fused.
+// Combining would narrow a vector's load to one component, and hide its alignment.
 const TO_IR = flags(`
   -std=c++17 -w -O1 -gline-tables-only -fdebug-compilation-dir=. -S -emit-llvm -fPIC
   -fvisibility=hidden -fconvergent-functions -fno-builtin -fno-math-errno -fno-strict-aliasing
-  -ffp-contract=off -Xclang -ffloat16-excess-precision=none -ftrivial-auto-var-init=pattern
+  -ffp-contract=fast -Xclang -ffloat16-excess-precision=none -ftrivial-auto-var-init=pattern
   -fsanitize=array-bounds,shift-exponent,integer-divide-by-zero,signed-integer-overflow
   -fsanitize=float-cast-overflow,return -fsanitize-minimal-runtime -fno-sanitize-recover=all
+  -mllvm -disable-vector-combine
 `);
-const TO_OBJECT = flags('-x ir -c -O1 -fPIC -ffp-contract=off -Xclang -disable-llvm-passes');
+const TO_OBJECT = flags('-x ir -c -O1 -fPIC -ffp-contract=fast -Xclang -disable-llvm-passes');
 
 /**
  * Checks a shader against the rules of MSL.
@@ -40,7 +42,8 @@ const TO_OBJECT = flags('-x ir -c -O1 -fPIC -ffp-contract=off -Xclang -disable-l
  * @throws an Error with a line for each fault
  */
 async function checkShader(source) {
-  const preprocessed = await runClang([...COMMON, ...PREPROCESS, '-'], source);
+  const named = `#line 1 "program_source"\n${source}`;
+  const preprocessed = await runClang([...COMMON, ...PREPROCESS, '-'], named);
   if (!/^#line \d+ ".*metal_stdlib"/m.test(preprocessed)) {
     throw new Error('The shader does not include <metal_stdlib>');
   }

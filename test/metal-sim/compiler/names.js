@@ -4,13 +4,17 @@ const words = (/** @type {string} */ text) => new Set(text.trim().split(/\s+/));
 
 /** Keywords, built-in types and macros: nothing may have one of these names. */
 const RESERVED = words(`
-  vertex fragment ray_data object_data threadgroup_imageblock
-  half bfloat uchar ushort uint ulong size_t ptrdiff_t assert NULL
+  vertex fragment ray_data object_data threadgroup_imageblock restrict metal as_type assert
+  half bfloat uchar ushort uint ulong llong ullong quad complex imaginary size_t ptrdiff_t NULL
 `);
 
 /** Vector and matrix types, and those wider ones that are set aside. */
 const RESERVED_TYPE =
   /^(packed_)?(bool|u?char|u?short|u?int|u?long|half|bfloat|float|double)(2|3|4|8|16|[234]x[234])$/;
+
+/** The macros for limits and for mathematical constants. */
+const RESERVED_MACRO =
+  /^((FLT|DBL|HALF|FP|M|HUGE|METAL)_\w+|MAX(HALF|DOUBLE)|[SU]?(CHAR|SHRT|INT|L?LONG)_(MIN|MAX))$/;
 
 /** Types and other non-functions of namespace metal, which a global name would be ambiguous with. */
 const LIBRARY_TYPES = words(`
@@ -33,7 +37,8 @@ const LIBRARY_FUNCTIONS = words(`
   smoothstep sqrt step subsat tan tanh transpose trunc
 `);
 
-const isReserved = (/** @type {string} */ name) => RESERVED.has(name) || RESERVED_TYPE.test(name);
+const isReserved = (/** @type {string} */ name) =>
+  RESERVED.has(name) || RESERVED_TYPE.test(name) || RESERVED_MACRO.test(name);
 
 const isInLibrary = (/** @type {string} */ name) =>
   LIBRARY_TYPES.has(name) ||

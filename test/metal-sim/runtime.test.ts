@@ -1,0 +1,268 @@
+import { readFileSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import { join } from 'node:path';
+import { buildAddon } from './build';
+import { describeSimulator } from './seeded/suite';
+import type { Simulator } from './simulator';
+
+const range = (count: number, at: (index: number) => number) =>
+  Array.from({ length: count }, (_, index) => at(index));
+
+describeSimulator('the simulated Metal', () => {
+  let simulator: Simulator;
+  let run: (name: string, faulty?: boolean) => { words?: Uint32Array; error?: string };
+
+  const wordsOf = (name: string, count: number, faulty = false) =>
+    Array.from(run(name, faulty).words!.subarray(0, count));
+
+  beforeAll(async () => {
+    const path = await buildAddon({
+      name: 'seeded',
+      sources: ['seeded/module.mm', 'seeded/scenarios.mm', 'addon/simulator.cc'].map((file) =>
+        join(__dirname, file),
+      ),
+      includes: ['test/metal-sim'],
+      shader: readFileSync(join(__dirname, 'seeded/kernels.metal'), 'utf8'),
+    });
+    ({ simulator, run } = createRequire(__filename)(path));
+  }, 600_000);
+
+  beforeEach(() => {
+    simulator.reset();
+    simulator.configure({ quiet: true });
+  });
+
+  afterEach(() => {
+    simulator.drain();
+    simulator.reset();
+    expect(simulator.violations()).toEqual([]);
+  });
+
+  function expectCaught(name: string, violation: RegExp) {
+    const before = simulator.live();
+    // Twice, since the order of the threads changes from one dispatch to the next.
+    for (let turn = 0; turn < 2; turn++) expect(run(name, false).error).toBeUndefined();
+    simulator.drain();
+    expect(simulator.violations()).toEqual([]);
+    expect(simulator.live()).toEqual(before);
+
+    return [0, 1].map(() => {
+      const result = run(name, true);
+      expect(simulator.violations()[0]).toMatch(violation);
+      return result;
+    });
+  }
+
+  test.each([
+    ['store_past_end', /:\d+: a store of 4 bytes at offset 4096 of words is out of bounds/],
+    ['load_before_start', /a load of 4 bytes at offset -\d+ of words is out of bounds/],
+    ['misaligned_vector', /a load of 16 bytes at offset 12 of words is not aligned to 16/],
+    ['past_threadgroup_array', /offset 256 of a threadgroup variable is out of bounds/],
+    ['past_thread_array', /an array index is out of bounds/],
+    ['uninitialized_threadgroup', /reads uninitialized memory/],
+    ['missing_barrier', /a load .* races with a store by thread/],
+    ['wrong_barrier_flags', /a load .* races with a store by thread/],
+    ['beyond_simdgroup_barrier', /a store .* races with a load by thread/],
+    ['across_threadgroups', /races with a load by thread \d+ of another threadgroup/],
+    ['plain_counter', /races with a store/],
+    ['return_before_barrier', /divergent threadgroup barrier: thread 5 has returned/],
+    ['two_barriers', /divergent threadgroup barrier: thread 32 is at/],
+    ['divergent_simd_sum', /divergent SIMD-group function/],
+    ['shuffle_from_inactive', /reads lane 16, which is not active/],
+    ['divide_by_zero', /divided by zero/],
+    ['wide_shift', /a shift is negative or as wide as its type/],
+    ['signed_overflow', /a signed integer overflows/],
+    ['float_out_of_range', /a float does not fit/],
+  ])('fails the command buffer of the kernel %s', (name, violation) => {
+    for (const { error } of expectCaught(name, violation)) expect(error).toMatch(violation);
+  });
+
+  test('names the kernel, the line and the thread of a violation', () => {
+    const source = readFileSync(join(__dirname, 'seeded/kernels.metal'), 'utf8').split('\n');
+    const line = source.findIndex((text) => text.includes('store_past_end')) + 1;
+    run('store_past_end', true);
+    expect(simulator.violations()).toEqual([
+      expect.stringMatching(`^store_past_end: \\S+:${line}: .*thread 0 of threadgroup 0,0,0`),
+    ]);
+  });
+
+  test.each([
+    ['fast math', /fast math is on/],
+    ['no language version', /language version is not set/],
+    ['another source', /no addon was built with this shader source/],
+    ['unspecialized function', /uses function constants, and was made without them/],
+    ['missing function constant', /kBase has no value/],
+    ['mistyped function constant', /kBase is unsigned int, not int/],
+    ['large threadgroup arrays', /declares 32784 bytes of threadgroup memory/],
+    ['large threadgroup total', /32784 bytes of threadgroup memory are over 32 KB/],
+    ['no threadgroup length', /board has no threadgroup memory/],
+    ['odd threadgroup length', /260 bytes is not a multiple of 16/],
+    ['missing binding', /words has no buffer at index 0/],
+    ['untracked buffer', /is untracked/],
+    ['misaligned binding', /words is at offset 2, which is not a multiple of 4/],
+    ['misaligned constant binding', /faulty is at offset 2064, which is not a multiple of 32/],
+    ['binding past the end', /offset 4096 are beyond the buffer/],
+    ['short binding', /faulty needs 4 bytes, and has 3/],
+    ['long setBytes', /setBytes takes 1 to 4096 bytes, not 4097/],
+    ['writable setBytes', /words is writable, and was bound with setBytes/],
+    ['slot 31', /index 31 is beyond/],
+    ['too many threads', /over the pipeline's limit of 1024/],
+    ['empty grid', /the grid or the threadgroup is empty/],
+    ['empty buffer', /a buffer of 0 bytes/],
+    ['misaligned blit', /at offset 2: both must be multiples of 4/],
+    ['odd blit size', /a blit of 6 bytes/],
+    ['overlapping blit', /source and destination overlap/],
+    ['blit past the end', /beyond the destination/],
+    ['two encoders', /while another encoder is open/],
+    ['ended encoder', /used after endEncoding/],
+    ['dropped encoder', /released without endEncoding/],
+    ['commit while encoding', /commit while an encoder is open/],
+    ['second commit', /commit after the command buffer was committed/],
+    ['wait before commit', /waitUntilCompleted before commit/],
+    ['late handler', /addCompletedHandler after/],
+    ['full queue', /64 uncommitted command buffers/],
+    ['no pool', /autoreleased with no pool/],
+  ])('refuses a host with this fault: %s', (name, violation) => {
+    expectCaught(name, violation);
+  });
+
+  test('counts a leaked object', () => {
+    const before = simulator.live().objects;
+    run('leak', false);
+    expect(simulator.live().objects).toBe(before);
+    run('leak', true);
+    expect(simulator.live().objects).toBe(before + 1);
+  });
+
+  test('runs nothing until somebody waits', () => {
+    expect(wordsOf('missing wait', 3)).toEqual([1, 2, 3]);
+    expect(wordsOf('missing wait', 3, true)).toEqual([0, 1, 2]);
+  });
+
+  test('runs work by itself when it is eager', () => {
+    simulator.configure({ eager: true });
+    expect(wordsOf('polling', 3)).toEqual([1, 2, 3]);
+  });
+
+  test('completes in order, and early only to keep a queue at 64', () => {
+    expect(wordsOf('handlers', 101)).toEqual([...range(100, (i) => 1000 + i), 101 - 64]);
+  });
+
+  test('fills a buffer of 5 GiB with NaNs', () => {
+    expect(wordsOf('huge buffer', 2)).toEqual([0x01010101, 0x7fff7fff]);
+  });
+
+  test('specializes templates and function constants', () => {
+    expect(wordsOf('function constants', 1)).toEqual([42]);
+    expect(wordsOf('function constants', 1, true)).toEqual([421]);
+  });
+
+  test('flushes f32 subnormals, but not f16 ones or those of the host', () => {
+    const { words } = run('subnormals');
+    expect(Array.from(words!.subarray(0, 128))).toEqual(range(128, () => 0));
+    expect(Array.from(new Float32Array(words!.buffer, 2048, 128))).toEqual(range(128, (i) => i));
+    expect(new Float32Array(Uint32Array.of(3).buffer)[0]).toBeGreaterThan(0);
+  });
+
+  test.each([8, 32, 64] as const)('computes across SIMD groups of %d', (width) => {
+    simulator.configure({ simdWidth: width });
+    const sum = (from: number, to: number) => ((from + to - 1) * (to - from)) / 2;
+    const expected = range(128, (id) => id).flatMap((id) => {
+      const first = id - (id % width);
+      const last = first + width - 1;
+      return [
+        sum(first, last + 1),
+        last,
+        Math.abs(sum(first, id)),
+        sum(first, id + 1),
+        first + 3,
+        Math.min(id + 1, last),
+        id - 2 < first ? id : id - 2,
+        Number(first <= 40 && last >= 40),
+      ];
+    });
+    expect(wordsOf('across_lanes', 1024)).toEqual(expected);
+  });
+
+  test('computes with vectors', () => {
+    expect(wordsOf('vector_functions', 24).slice(4)).toEqual(
+      [
+        [0, 1, 10, 0],
+        [0, 1, 9, 9],
+        [1, 2, 3, 4],
+        [30, 2, 2, 4],
+        [102, 102, 101, 101],
+      ].flat(),
+    );
+  });
+
+  test('counts what is encoded', () => {
+    run('increment');
+    run('odd blit size');
+    expect(simulator.counters()).toEqual({
+      commandBuffers: 2,
+      commits: 2,
+      waits: 2,
+      dispatches: 1,
+      blits: 1,
+      libraries: 1,
+      pipelines: 1,
+      buffersAllocated: 2,
+      kernels: { increment: { dispatches: 1, threadgroups: 2 } },
+    });
+  });
+
+  test('tells single, contiguous loads from repeated and strided ones', () => {
+    run('traced');
+    expect(simulator.trace()).toEqual([]);
+    simulator.configure({ trace: true });
+    run('traced', false);
+    run('traced', true);
+    const both = {
+      kernel: 'traced',
+      arguments: ['words'],
+      threadgroups: 2,
+      distinctBytes: 2048,
+      contiguousSimdLoads: 4,
+    };
+    expect(simulator.trace()).toEqual([
+      { ...both, bytes: 2048, simdLoads: 4, runs: 4, bytesByWidth: { 16: 2048 } },
+      { ...both, bytes: 4096, simdLoads: 8, runs: 4 + 128, bytesByWidth: { 16: 4096 } },
+    ]);
+  });
+
+  test.each([
+    [{ noDefaultDevice: true }, undefined],
+    [{ noDevice: true }, 'nil'],
+    [{ compileError: 'no compiler' }, 'no compiler'],
+    [{ pipelineError: 'no pipeline' }, 'no pipeline'],
+    [{ failCommandBuffer: 1 }, expect.stringContaining('injected')],
+    [{ failCommandBuffer: 2 }, undefined],
+    [{ failAllocation: 1 }, 'nil'],
+    [{ nilFrom: 'commandBuffer' }, 'nil'],
+  ] as const)('injects %j', (settings, error) => {
+    simulator.configure(settings);
+    expect(run('increment').error).toEqual(error);
+  });
+
+  test('injects wrong answers', () => {
+    simulator.configure({ wrongKernel: 'lanes' });
+    expect(wordsOf('increment', 2)).toEqual([1, 2]);
+    simulator.configure({ wrongKernel: 'incr' });
+    expect(wordsOf('increment', 2)).toEqual([0x10000001, 0x10000002]);
+    simulator.configure({ wrongKernel: '', brokenSimd: true });
+    expect(wordsOf('across_lanes', 9)[8]).toBe(1);
+  });
+
+  test('holds a pipeline to a low thread limit', () => {
+    simulator.configure({ maxThreadsPerPipeline: 32 });
+    expect(run('increment').error).toMatch(/limit of 32/);
+    expect(simulator.violations()).toHaveLength(1);
+  });
+
+  test('has the smaller buffers of the paravirtual device', () => {
+    simulator.configure({ profile: 'paravirtual' });
+    expect(run('huge buffer').error).toBe('nil');
+    expect(simulator.violations()).toEqual([expect.stringContaining('maxBufferLength')]);
+  });
+});

@@ -1,0 +1,108 @@
+// A right use of Metal, in steps, from which each scenario departs in one way.
+#pragma once
+
+#import <Metal/Metal.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+#include "shader-source.h"
+
+inline void expectMade(id object, NSError* error = nil) {
+  if (object == nil)
+    throw std::runtime_error(error ? error.localizedDescription.UTF8String : "nil");
+}
+
+struct Rig {
+  static constexpr NSUInteger kWords = 1024;
+  static constexpr NSUInteger kBytes = kWords * sizeof(uint32_t);
+  static constexpr NSUInteger kThreads = 64;
+
+  Rig() {
+    device = MTLCreateSystemDefaultDevice();
+    if (device == nil) device = MTLCopyAllDevices().firstObject;
+    expectMade(device);
+    queue = [device newCommandQueue];
+    commands = [queue commandBuffer];
+    expectMade(commands);
+    buffer = [device newBufferWithLength:kBytes options:MTLResourceStorageModeShared];
+    expectMade(buffer);
+    std::iota(words(), words() + kWords, 0);
+    options = [MTLCompileOptions new];
+    options.fastMathEnabled = NO;
+    options.languageVersion = MTLLanguageVersion3_0;
+  }
+
+  uint32_t* words() const { return static_cast<uint32_t*>(buffer.contents); }
+
+  id<MTLComputePipelineState> pipeline(const char* kernel) const {
+    NSError* error = nil;
+    id<MTLLibrary> library = [device newLibraryWithSource:@(source) options:options error:&error];
+    expectMade(library, error);
+    id<MTLFunction> function = constants ? [library newFunctionWithName:@(kernel)
+                                                         constantValues:constants
+                                                                  error:&error]
+                                         : [library newFunctionWithName:@(kernel)];
+    expectMade(function, error);
+    id<MTLComputePipelineState> state = [device newComputePipelineStateWithFunction:function
+                                                                              error:&error];
+    expectMade(state, error);
+    return state;
+  }
+
+  // Opens an encoder with everything bound.
+  void begin(const char* kernel = "increment", uint32_t faulty = 0) {
+    id<MTLComputePipelineState> state = pipeline(kernel);
+    encoder = [commands computeCommandEncoder];
+    [encoder setComputePipelineState:state];
+    [encoder setBuffer:buffer offset:0 atIndex:0];
+    [encoder setBytes:&faulty length:sizeof faulty atIndex:1];
+  }
+
+  void dispatch(NSUInteger groups = 2, NSUInteger threads = kThreads) const {
+    [encoder dispatchThreadgroups:MTLSizeMake(groups, 1, 1)
+            threadsPerThreadgroup:MTLSizeMake(threads, 1, 1)];
+  }
+
+  void end() {
+    [encoder endEncoding];
+    encoder = nil;
+  }
+
+  void finish() {
+    end();
+    [commands commit];
+    [commands waitUntilCompleted];
+    if (commands.status != MTLCommandBufferStatusCompleted) expectMade(nil, commands.error);
+  }
+
+  void run() {
+    dispatch();
+    finish();
+  }
+
+  void blit(NSUInteger from, NSUInteger to, NSUInteger bytes) {
+    id<MTLBlitCommandEncoder> blit = [commands blitCommandEncoder];
+    [blit copyFromBuffer:buffer sourceOffset:from toBuffer:buffer destinationOffset:to size:bytes];
+    [blit endEncoding];
+    finish();
+  }
+
+  const char* source = metalkv::kShaderSource;
+  id<MTLDevice> device;
+  id<MTLCommandQueue> queue;
+  id<MTLCommandBuffer> commands;
+  id<MTLComputeCommandEncoder> encoder;
+  id<MTLBuffer> buffer;
+  MTLCompileOptions* options;
+  MTLFunctionConstantValues* constants;
+};
+
+using Scenario = std::function<void(Rig& rig, bool faulty)>;
+
+// Null if there is no such scenario.
+const Scenario* findScenario(const std::string& name);
