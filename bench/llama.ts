@@ -18,6 +18,13 @@ const CELL_BYTES = GEOMETRY.layers * (GEOMETRY.keyBytes + GEOMETRY.valueBytes);
 const TABLE_BYTES_PER_CELL = 12;
 const ROUNDS = 5;
 
+/** Preloaded into the command. On Linux, `maxRSS` would include the process that started it. */
+const REPORT_PEAK_KIB = `
+  import { readFileSync } from 'node:fs';
+  process.on('exit', () => console.error(process.platform === 'linux'
+    ? /VmHWM:\\s*(\\d+)/.exec(readFileSync('/proc/self/status', 'utf8'))[1]
+    : process.resourceUsage().maxRSS));`;
+
 /** Speeds are in GB of the child state a second, the best of `ROUNDS` interleaved rounds. */
 export interface CodecResult {
   stateBytes: number;
@@ -48,12 +55,10 @@ export async function measureLlama({
   memoryBytes = 1e9,
   fileBytes = 5e9,
 } = {}): Promise<LlamaResults> {
-  // First, while this process is small: on Linux a child starts with its parent's peak memory.
-  const command = await measureCommand(fileBytes);
   return {
     plain: measureCodec(memoryBytes, false),
     transposed: measureCodec(memoryBytes, true),
-    command,
+    command: await measureCommand(fileBytes),
   };
 }
 
@@ -127,8 +132,7 @@ async function fingerprint(path: string): Promise<{ hash: string; bytes: number 
 
 function runCommand(...args: string[]): CommandResult {
   const main = join(dirname(require.resolve('metal-kv/llama')), 'cli/main.js');
-  const reportPeak =
-    'data:text/javascript,process.on("exit", () => console.error(process.resourceUsage().maxRSS))';
+  const reportPeak = `data:text/javascript,${encodeURIComponent(REPORT_PEAK_KIB)}`;
   const { result, seconds } = timed(() =>
     spawnSync(process.execPath, ['--import', reportPeak, main, ...args], { encoding: 'utf8' }),
   );
