@@ -1,6 +1,11 @@
 import * as check from '../check';
+import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../config/layers';
+import type { Device } from '../device/device';
 import { expected, MetalKVError } from '../errors';
 import { Cache, checkCache } from './cache';
+import { KVCache } from './kv-cache';
+import { MLACache } from './mla-cache';
+import { RecurrentCache } from './recurrent-cache';
 
 /** The layers that belong to a model. */
 const owned = new WeakSet<Cache>();
@@ -36,6 +41,31 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     for (const layer of own) owned.add(layer);
   }
 
+  /**
+   * The cache of the model that a Hugging Face `config.json` describes, in the model's own dtype.
+   * `config` is the parsed object, or the file's text or bytes. A family or a feature that is not
+   * understood is `ERR_UNSUPPORTED`, with its name.
+   *
+   * @example
+   * ```ts
+   * using model = ModelCache.fromConfig(device, await readFile('config.json'), { dtype: 'q8' });
+   * ```
+   */
+  static fromConfig(
+    device: Device,
+    config: object | string,
+    options?: FromConfigOptions,
+  ): ModelCache<KVCache | MLACache | RecurrentCache> {
+    const layers: (KVCache | MLACache | RecurrentCache)[] = [];
+    try {
+      for (const plan of layersFromConfig(config, options)) layers.push(layerOf(device, plan));
+      return new ModelCache(layers);
+    } catch (error) {
+      for (const layer of layers) layer.dispose();
+      throw error;
+    }
+  }
+
   signature(): string {
     return `model(${this.layers.map((layer) => layer.signature()).join(',')})`;
   }
@@ -55,6 +85,17 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
   override assertLive(name?: string): void {
     super.assertLive(name);
     for (const layer of this.layers) layer.assertLive('a layer of the model');
+  }
+}
+
+function layerOf(device: Device, plan: LayerPlan): KVCache | MLACache | RecurrentCache {
+  switch (plan.kind) {
+    case 'kv':
+      return new KVCache(device, plan.options);
+    case 'mla':
+      return new MLACache(device, plan.options);
+    case 'recurrent':
+      return new RecurrentCache(device, plan.options);
   }
 }
 
