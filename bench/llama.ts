@@ -3,7 +3,7 @@
 import { spawnSync } from 'node:child_process';
 import { createHash } from 'node:crypto';
 import { createReadStream } from 'node:fs';
-import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { mkdtemp, rm, statfs, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
 import { pipeline } from 'node:stream/promises';
@@ -11,12 +11,16 @@ import { pipeline } from 'node:stream/promises';
 import { decodeDelta, encodeDelta } from 'metal-kv/llama';
 
 import { buildState, range, stateChunks, type StateSpec } from '../test/llama/synthetic';
+import { costRow, type Row, sample, seconds, skippedRow, speedRow, type Suite } from './harness';
 
 /** Llama 3 8B in f16. */
 const GEOMETRY = { layers: 32, keyBytes: 2048, valueBytes: 2048 };
 const CELL_BYTES = GEOMETRY.layers * (GEOMETRY.keyBytes + GEOMETRY.valueBytes);
 const TABLE_BYTES_PER_CELL = 12;
-const ROUNDS = 5;
+
+const MEMORY_STATE_BYTES = 1e9;
+const FILE_STATE_BYTES = 5e9;
+const MEMORY_BUDGET = { name: 'budget', value: 512e6 };
 
 /** Preloaded into the command. On Linux, `maxRSS` would include the process that started it. */
 const REPORT_PEAK_KIB = `
@@ -25,42 +29,18 @@ const REPORT_PEAK_KIB = `
     ? /VmHWM:\\s*(\\d+)/.exec(readFileSync('/proc/self/status', 'utf8'))[1]
     : process.resourceUsage().maxRSS));`;
 
-/** Speeds are in GB of the child state a second, the best of `ROUNDS` interleaved rounds. */
-export interface CodecResult {
-  stateBytes: number;
-  /** Into memory that was used before. */
-  memcpy: number;
-  /** Into a new array, which costs a page fault for every page. */
-  memcpyToNewMemory: number;
-  encode: number;
-  decodeToNewMemory: number;
-  decodeToReusedMemory: number;
-  /** The delta's size over that of the child's new rows and its cell table. */
-  deltaRatio: number;
-}
-
-export interface CommandResult {
-  seconds: number;
-  peakMemoryBytes: number;
-}
-
-export interface LlamaResults {
-  plain: CodecResult;
-  transposed: CodecResult;
-  command: { stateBytes: number; share: CommandResult; unshare: CommandResult };
-}
-
-/** Needs about 4 times `memoryBytes` of memory, and twice `fileBytes` of temporary disk space. */
-export async function measureLlama({
-  memoryBytes = 1e9,
-  fileBytes = 5e9,
-} = {}): Promise<LlamaResults> {
-  return {
-    plain: measureCodec(memoryBytes, false),
-    transposed: measureCodec(memoryBytes, true),
-    command: await measureCommand(fileBytes),
-  };
-}
+export const suite: Suite = {
+  title: 'Deltas of llama.cpp states',
+  setting:
+    'A child of 1 GB in memory, or 5 GB on disk, with 32 layers of 2 KiB rows. Its parent is its ' +
+    'first two thirds. Rates count the bytes of the child. Their target is 1 GB/s or a quarter ' +
+    'of memcpy, whichever is lower. New memory costs a page fault for every page.',
+  async *run() {
+    yield* codecRows(false);
+    yield* codecRows(true);
+    yield* commandRows();
+  },
+};
 
 /** A child of at least `bytes`, and its first two thirds as the parent. */
 function continuation(bytes: number, transposed: boolean) {
@@ -71,71 +51,92 @@ function continuation(bytes: number, transposed: boolean) {
   return { parent: upTo(parentCells), child: upTo(cells), newBytes };
 }
 
-function timed<T>(work: () => T): { result: T; seconds: number } {
-  const start = performance.now();
-  const result = work();
-  return { result, seconds: (performance.now() - start) / 1000 };
+/** Collects garbage first, so that nobody pays for freeing the gigabyte that another left. */
+function timedAlone(work: () => unknown) {
+  return () => {
+    globalThis.gc?.();
+    return seconds(work);
+  };
 }
 
-function measureCodec(bytes: number, transposed: boolean): CodecResult {
-  const states = continuation(bytes, transposed);
+async function* codecRows(transposed: boolean): AsyncGenerator<Row> {
+  const states = continuation(MEMORY_STATE_BYTES, transposed);
   const child = buildState(states.child);
   const parent = { id: 1, state: buildState(states.parent) };
-  const encode = () => encodeDelta(child, parent, { minSavedBytes: 0 });
-  const { delta } = encode()!;
+  const { delta } = encodeDelta(child, parent)!;
   const out = decodeDelta(delta, parent);
   if (!child.equals(out)) throw new Error('The delta did not decode to its child');
 
-  const contenders = {
-    memcpy: () => out.set(child),
-    memcpyToNewMemory: () => new Uint8Array(child.length).set(child),
-    encode,
-    decodeToNewMemory: () => decodeDelta(delta, parent),
-    decodeToReusedMemory: () => decodeDelta(delta, parent, { out }),
+  const times = await sample(
+    {
+      memcpy: timedAlone(() => out.set(child)),
+      memcpyToNew: timedAlone(() => new Uint8Array(child.length).set(child)),
+      encode: timedAlone(() => encodeDelta(child, parent)),
+      decodeToNew: timedAlone(() => decodeDelta(delta, parent)),
+      decodeToOut: timedAlone(() => decodeDelta(delta, parent, { out })),
+    },
+    { rounds: 5, warmUp: 0 },
+  );
+  const layout = transposed ? 'transposed V' : 'plain V';
+  const rateRow = (work: string, time: number, name: string, referenceTime: number) => {
+    const reference = { name, value: child.length / referenceTime };
+    const target = Math.min(0.25, 1e9 / reference.value);
+    const ours = child.length / time;
+    return speedRow({ work: `${work}, ${layout}`, unit: 'B/s', ours, reference, target });
   };
-  const speeds = {} as Record<keyof typeof contenders, number>;
-  for (let round = 0; round < ROUNDS; round++) {
-    for (const name of Object.keys(contenders) as (keyof typeof contenders)[]) {
-      globalThis.gc?.(); // With --expose-gc, nobody pays for freeing what another left.
-      const speed = child.length / 1e9 / timed<unknown>(contenders[name]).seconds;
-      speeds[name] = Math.max(speeds[name] ?? 0, speed);
-    }
-  }
-  return { stateBytes: child.length, ...speeds, deltaRatio: delta.length / states.newBytes };
+  yield rateRow('Encode', times.encode, 'memcpy', times.memcpy);
+  yield rateRow('Decode into `out`', times.decodeToOut, 'memcpy', times.memcpy);
+  yield rateRow('Decode into new memory', times.decodeToNew, 'memcpy', times.memcpy);
+  yield speedRow({
+    work: `Decode into new memory, ${layout}`,
+    unit: 's',
+    ours: times.decodeToNew,
+    reference: { name: 'memcpy into new memory', value: times.memcpyToNew },
+  });
+  yield costRow({
+    work: `Size of the delta, ${layout}`,
+    unit: 'B',
+    ours: delta.length,
+    reference: { name: 'new rows and cell table', value: states.newBytes },
+    target: 1.01,
+  });
 }
 
-async function measureCommand(bytes: number): Promise<LlamaResults['command']> {
+async function* commandRows(): AsyncGenerator<Row> {
+  const { bavail, bsize } = await statfs(tmpdir());
+  if (bavail * bsize < 2.5 * FILE_STATE_BYTES) {
+    yield skippedRow('Peak memory of the command', `${tmpdir()} has too little free space`);
+    return;
+  }
   const directory = await mkdtemp(join(tmpdir(), 'metal-kv-bench-'));
   const [parent, child, delta] = ['parent', 'child', 'delta'].map((name) => join(directory, name));
   try {
-    const states = continuation(bytes, true);
+    const states = continuation(FILE_STATE_BYTES, true);
     await writeFile(parent, stateChunks(states.parent));
     await writeFile(child, stateChunks(states.child));
-    const before = await fingerprint(child);
-    const share = runCommand('share', parent, child, '-o', delta);
+    const childHash = await hashOf(child);
+    const share = peakMemoryRow('share', parent, child, '-o', delta);
     await rm(child);
-    const unshare = runCommand('unshare', parent, delta, '-o', child);
-    const after = await fingerprint(child);
-    if (after.hash !== before.hash) throw new Error('The command did not restore the child');
-    return { stateBytes: after.bytes, share, unshare };
+    const unshare = peakMemoryRow('unshare', parent, delta, '-o', child);
+    if ((await hashOf(child)) !== childHash) throw new Error('The child was not restored');
+    yield* [share, unshare];
   } finally {
     await rm(directory, { recursive: true });
   }
 }
 
-async function fingerprint(path: string): Promise<{ hash: string; bytes: number }> {
+async function hashOf(path: string): Promise<string> {
   const hash = createHash('sha256');
-  const stream = createReadStream(path, { highWaterMark: 2 ** 20 });
-  await pipeline(stream, hash);
-  return { hash: hash.digest('hex'), bytes: stream.bytesRead };
+  await pipeline(createReadStream(path, { highWaterMark: 2 ** 20 }), hash);
+  return hash.digest('hex');
 }
 
-function runCommand(...args: string[]): CommandResult {
+function peakMemoryRow(...args: string[]): Row {
   const main = join(dirname(require.resolve('metal-kv/llama')), 'cli/main.js');
-  const reportPeak = `data:text/javascript,${encodeURIComponent(REPORT_PEAK_KIB)}`;
-  const { result, seconds } = timed(() =>
-    spawnSync(process.execPath, ['--import', reportPeak, main, ...args], { encoding: 'utf8' }),
-  );
-  if (result.status !== 0) throw new Error(`metal-kv ${args[0]} failed: ${result.stderr}`);
-  return { seconds, peakMemoryBytes: 1024 * Number(result.stderr) };
+  const preload = ['--import', `data:text/javascript,${encodeURIComponent(REPORT_PEAK_KIB)}`];
+  const run = spawnSync(process.execPath, [...preload, main, ...args], { encoding: 'utf8' });
+  if (run.status !== 0) throw new Error(`metal-kv ${args[0]} failed: ${run.stderr}`);
+  const work = `Peak memory of \`metal-kv ${args[0]}\``;
+  const ours = 1024 * Number(run.stderr);
+  return costRow({ work, unit: 'B', ours, reference: MEMORY_BUDGET, target: 1 });
 }

@@ -10,7 +10,7 @@ import type { Row } from './harness';
 import type { Message } from './worker';
 
 /** In the order in which they run. Each is the `suite` that the module of its name exports. */
-const SUITES: string[] = [];
+const SUITES: string[] = ['llama'];
 
 const USAGE = `Usage: npm run bench -- [options] [suite...]
 
