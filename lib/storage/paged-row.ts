@@ -91,8 +91,9 @@ export class PagedRow extends Row {
     );
     tx.onCommit(() => {
       const old = this.extents;
+      const lists = parts.map((part) => part());
       this.extents = [];
-      for (const part of parts) this.join(part());
+      for (const list of lists) this.join(list);
       this.dropAll(old);
     });
   }
