@@ -1,7 +1,8 @@
-// Attention for decoding: one pass over the cache, block by block, with all heads in each block.
+// Attention for decoding, which reads the cache once and nearly in address order: a block's keys,
+// a few tokens at a time for all heads, then its values likewise.
 #include <algorithm>
-#include <optional>
-#include <utility>
+#include <cstring>
+#include <new>
 
 #include "cpu/attention.h"
 #include "cpu/codec.h"
@@ -9,199 +10,228 @@
 namespace metalkv::cpu {
 namespace {
 
-constexpr uint32_t kBlockTokens = 32;
-constexpr size_t kPaddedTokens = kBlockTokens + kMaxLanes;
+// Kernels pass over about this much of a plane at once, while as much again is prefetched. Both
+// stay in the first-level cache.
+constexpr size_t kSliceBytes = 16384;
+constexpr size_t kMostSliceTokens = 32;
 
-// Shows the kernels one plane of a block, head by head.
+size_t sliceTokensOf(const Format& format) {
+  // Quantized planes wait for arithmetic and not for memory, so fewer and longer passes pay.
+  const size_t mostBytes = isQuantized(format.dtype) ? 3 * kSliceBytes : kSliceBytes;
+  size_t tokens = kMostSliceTokens;
+  while (tokens > kScoreTokens && tokens * format.tokenBytes() > mostBytes) tokens /= 2;
+  return tokens;
+}
+
+// Tokens of one plane, in the order in which they are read.
+struct Stream {
+  std::span<const std::byte* const> tokens;
+  size_t tokenBytes;
+};
+
+// Feeds one plane to the kernels, slice by slice.
 class PlaneReader {
  public:
   PlaneReader(const AttentionTask& task, size_t plane, const Kernels& kernels, Scratch& scratch)
       : kernels_(kernels),
         format_(task.op->planes[plane]),
         codec_(kernels, format_),
-        plane_(plane),
         heads_(task.heads),
-        dim_(roundUp(format_.dim, kernels.lanes)) {
+        tokenBytes_(format_.tokenBytes()),
+        sliceTokens_(sliceTokensOf(format_)),
+        lead_(sliceTokens_ * tokenBytes_ * 2 > kSliceBytes ? sliceTokens_ : sliceTokens_ * 2) {
+    view_.plane = plane;
+    view_.dim = roundUp(format_.dim, kernels.lanes);
+    view_.offset = codec_.offsetOf(heads_.first * format_.dim);
     if (isQuantized(format_.dtype)) {
-      groupsPerHead_ = format_.dim / format_.groupSize;
-      affines_ = scratch.takeFilled(kPaddedTokens * groupsPerHead_ * heads_.size(), Affine{});
-    } else if (dim_ != format_.dim) {
-      padded_ = scratch.takeFilled(kPaddedTokens * dim_, 0.0F);
-      for (size_t t = 0; t < kPaddedTokens; t++)
-        paddedTokens_[t] = reinterpret_cast<const std::byte*>(padded_ + t * dim_);
+      view_.groupSize = format_.groupSize;
+      view_.affineStride = heads_.size() * format_.dim / format_.groupSize;
+      view_.affines = affines_ = scratch.takeFilled(sliceTokens_ * view_.affineStride, Affine{});
+    } else if (view_.dim != format_.dim) {
+      const size_t width = heads_.size() * view_.dim;
+      padded_ = scratch.takeFilled(sliceTokens_ * width, 0.0F);
+      for (size_t t = 0; t < sliceTokens_; t++)
+        paddedTokens_[t] = reinterpret_cast<const std::byte*>(padded_ + t * width);
+      view_.tokens = paddedTokens_.data();
+      view_.offset = 0;
     }
   }
 
-  // What the kernels see: a head that does not fill its last vector is copied to padded floats.
-  size_t dtype() const { return static_cast<size_t>(padded_ ? DType::F32 : format_.dtype); }
-  uint32_t dim() const { return dim_; }
+  size_t dim() const { return view_.dim; }
 
-  void enter(const Block& block, const Block& next) {
-    block_ = &block;
-    next_ = next.count > 0 ? &next : &block;
-    if (!affines_) return;
-    const uint64_t groups = groupsPerHead_ * heads_.size();
-    const uint64_t offset = codec_.affineOffsetOf(groupsPerHead_ * heads_.first);
-    for (size_t t = 0; t < block.count; t++) {
-      kernels_.convert(block.tokens[plane_][t] + offset, format_.scaleType, affines_ + t * groups,
-                       DType::F32, groups * 2);
-    }
-  }
+  Stream streamOf(const Block& block) const { return {block.tokensOf(view_.plane), tokenBytes_}; }
 
-  HeadView view(uint64_t head, Range tokens) {
-    HeadView view;
-    view.count = tokens.size();
-    view.dim = dim_;
-    // The heads divide the next block between them, so that it is prefetched in address order.
-    view.ahead =
-        next_->tokens[plane_][0] + format_.tokenBytes() * next_->count * head / format_.heads;
-    if (padded_) {
-      for (size_t t = 0; t < view.count; t++) {
-        codec_.decode(block_->tokens[plane_][tokens.first + t], head * format_.dim, format_.dim,
-                      padded_ + t * dim_, DType::F32);
+  // Runs a kernel over the tokens that are `seen`. Towards their end it prefetches `then`.
+  void pass(const std::array<BandKernels::Pass, 6>& kernels, const Block& block, Range seen,
+            std::span<Band> bands, const Stream& then) {
+    const BandKernels::Pass kernel =
+        kernels[static_cast<size_t>(padded_ ? DType::F32 : format_.dtype)];
+    const Stream own{block.tokensOf(view_.plane).subspan(seen.first, seen.size()), tokenBytes_};
+    for (view_.first = 0; view_.first < seen.size(); view_.first += sliceTokens_) {
+      view_.count = std::min<size_t>(sliceTokens_, seen.size() - view_.first);
+      const size_t ahead = view_.first + lead_;
+      if (ahead < own.tokens.size()) {
+        lookAt(own, ahead);
+      } else {
+        lookAt(then, ahead - own.tokens.size());
       }
-      view.tokens = paddedTokens_.data();
-      return view;
+      prepare(own.tokens.subspan(view_.first, view_.count));
+      kernel(view_, bands);
     }
-    view.tokens = &block_->tokens[plane_][tokens.first];
-    view.offset = codec_.offsetOf(head * format_.dim);
-    view.groupSize = format_.groupSize;
-    view.affineStride = groupsPerHead_ * heads_.size();
-    view.affines =
-        affines_ + tokens.first * view.affineStride + (head - heads_.first) * groupsPerHead_;
-    return view;
   }
 
  private:
+  void lookAt(const Stream& stream, size_t token) {
+    view_.ahead =
+        reinterpret_cast<uintptr_t>(stream.tokens[std::min(token, stream.tokens.size() - 1)]);
+    view_.aheadBytesPerToken = stream.tokenBytes;
+  }
+
+  void prepare(std::span<const std::byte* const> tokens) {
+    if (padded_) {
+      for (size_t i = 0; i < heads_.size(); i++) {
+        codec_.unpackHead(tokens, heads_.first + i, padded_ + i * view_.dim,
+                          heads_.size() * view_.dim);
+      }
+      return;
+    }
+    view_.tokens = tokens.data();
+    if (affines_) {
+      const size_t floats = view_.affineStride * 2;
+      const size_t offset =
+          codec_.affineOffsetOf(groupsIn(heads_.first * format_.dim, format_.groupSize));
+      kernels_.widen[static_cast<size_t>(format_.scaleType)](tokens, offset, floats,
+                                                             &affines_->scale, floats);
+    }
+  }
+
   const Kernels& kernels_;
   const Format& format_;
   Codec codec_;
-  size_t plane_;
   Range heads_;
-  uint32_t dim_;
-  uint64_t groupsPerHead_ = 0;
-  Affine* affines_ = nullptr;  // [token][head][group], for the task's heads
+  size_t tokenBytes_;
+  size_t sliceTokens_;
+  size_t lead_;  // in tokens, of prefetching
+  PlaneView view_;
+  Affine* affines_ = nullptr;
+
+  // Heads that do not fill their last vector are copied here, as floats with zeros after them.
   float* padded_ = nullptr;
-  std::array<const std::byte*, kPaddedTokens> paddedTokens_{};
-  const Block* block_ = nullptr;
-  const Block* next_ = nullptr;
+  std::array<const std::byte*, kMostSliceTokens> paddedTokens_{};
 };
 
-// Up to `kBandRows` heads of one query that read the same KV head.
-struct Band {
-  BandSoftmax softmax;
-  uint64_t head;
-  uint64_t position;
-  Range rows;
-  uint32_t height;                // the rows that its kernels work on: three are run as four
-  std::array<float*, 2> queries;  // by plane
-  float* sums;
-};
-
+// A task's rows are those of whole queries. Each query has `bandsPerHead_` bands for each KV head,
+// and the last of these may end in rows of zeros.
 class BandAttention {
  public:
   BandAttention(const AttentionTask& task, const Kernels& kernels, Scratch& scratch)
       : task_(task),
         op_(*task.op),
         kernels_(kernels),
-        scratch_(scratch),
         planes_{PlaneReader(task, 0, kernels, scratch), PlaneReader(task, 1, kernels, scratch)},
-        values_(planes_[op_.valuePlane]) {
-    const uint64_t group = task.group();
-    Band* bands = scratch.take<Band>(task.heads.size() * task.rows.size());
-    size_t count = 0;
-    for (uint64_t head = task.heads.first; head < task.heads.end; head++) {
-      for (uint64_t row = task.rows.first; row < task.rows.end;) {
-        const uint64_t end = std::min(row + kBandRows, roundUp(row + 1, group));
-        bands[count++] = makeBand(head, {row, end});
-        row = end;
+        values_(planes_[op_.valuePlane]),
+        group_(task.group()),
+        queries_(task.rows.size() / group_),
+        bandsPerHead_(divideUp(group_, kMaxBandRows)),
+        height_(divideUp(group_, bandsPerHead_)),
+        bandsPerQuery_(bandsPerHead_ * task.heads.size()),
+        bands_(scratch.take<Band>(queries_ * bandsPerQuery_)) {
+    for (size_t i = 0; i < queries_ * bandsPerQuery_; i++) {
+      Band& band = *new (&bands_[i]) Band{};
+      band.base.fill(kNoBase);
+      band.head = i % bandsPerQuery_ / bandsPerHead_;
+      band.sums = scratch.takeFilled(height_ * values_.dim(), 0.0F);
+      const uint64_t queryStart = task.rows.first + i / bandsPerQuery_ * group_;
+      const uint64_t first = queryStart + i % bandsPerHead_ * height_;
+      const Range rows{first, std::min<uint64_t>(first + height_, queryStart + group_)};
+      for (size_t plane = 0; plane < op_.queries.size(); plane++) {
+        band.queries[plane] = packQueries(plane, task.heads.first + band.head, rows, scratch);
       }
     }
-    bands_ = {bands, count};
   }
 
   void attend(const Block& block, const Block& next) {
-    for (PlaneReader& plane : planes_) plane.enter(block, next);
-    for (Band& band : bands_) {
-      const Range seen = block.seenBy(band.position, task_.visibility());
-      if (!seen.empty()) attend(band, seen);
+    const BandKernels& kernels = kernels_.bands[height_ - 1];
+    const std::array<Stream, 2> after{planes_[1].streamOf(block),
+                                      planes_[0].streamOf(next.count > 0 ? next : block)};
+    for (size_t query = 0; query < queries_; query++) {
+      const Range seen =
+          block.seenBy(task_.positionOf(task_.rows.first) + query, task_.visibility());
+      if (seen.empty()) continue;
+      const std::span<Band> bands(bands_ + query * bandsPerQuery_, bandsPerQuery_);
+      for (size_t plane = 0; plane < op_.queries.size(); plane++) {
+        planes_[plane].pass(kernels.score, block, seen, bands, after[plane]);
+      }
+      for (Band& band : bands) finishScores(band, seen.size() * slotsOf(height_));
+      kernels.weigh(bands, seen.size(), values_.dim());
+      values_.pass(kernels.gather, block, seen, bands, after[1]);
     }
   }
 
   void report(Partial* partials) const {
-    const size_t lanes = kernels_.lanes;
-    for (const Band& band : bands_) {
-      for (size_t row = 0; row < band.rows.size(); row++) {
-        Partial& partial = *partials++;
-        partial.base = band.softmax.base[row];
-        for (size_t lane = row; lane < lanes; lane += band.height)
-          partial.total += band.softmax.total[lane];
-        for (size_t d = 0; d < op_.out.dim; d += lanes) {
-          const float* vector = band.sums + d * band.height + row * lanes;
-          for (size_t lane = 0; lane < std::min(lanes, op_.out.dim - d); lane++)
-            partial.sums[d + lane] = vector[lane];
-        }
+    for (size_t head = 0; head < task_.heads.size(); head++) {
+      for (size_t query = 0; query < queries_; query++) {
+        const Band* bands = bands_ + query * bandsPerQuery_ + head * bandsPerHead_;
+        for (size_t row = 0; row < group_; row++)
+          reportRow(bands[row / height_], row % height_, *partials++);
       }
     }
   }
 
  private:
-  Band makeBand(uint64_t head, Range rows) {
-    Band band{};
-    band.softmax.base.fill(kNoBase);
-    band.head = head;
-    band.position = task_.positionOf(rows.first);
-    band.rows = rows;
-    band.height = rows.size() == 3 ? 4 : rows.size();
-    for (size_t plane = 0; plane < op_.queries.size(); plane++)
-      band.queries[plane] = packQueries(band, plane);
-    band.sums = scratch_.takeFilled(size_t{band.height} * values_.dim(), 0.0F);
-    return band;
+  // The kernels' vectors are made of runs of this many floats, which copy without a call.
+  static constexpr size_t kRun = 4;
+
+  size_t packedIndexOf(size_t row, size_t d) const {
+    const size_t lane = d & (kernels_.lanes - 1);
+    return (d - lane) * height_ + row * kernels_.lanes + lane;
   }
 
-  float* packQueries(const Band& band, size_t plane) {
+  const float* packQueries(size_t plane, uint64_t head, Range rows, Scratch& scratch) const {
     const Dense& queries = op_.queries[plane];
-    const size_t lanes = kernels_.lanes;
-    const size_t dim = planes_[plane].dim();
     const float scale = task_.scale();
-    float* packed = scratch_.takeFilled(band.height * dim, 0.0F);
-    float query[kMaxHeadDim];
-    std::fill(query + queries.dim, query + dim, 0.0F);
-    for (size_t row = 0; row < band.rows.size(); row++) {
-      kernels_.convert(task_.addressIn(queries, band.head, band.rows.first + row), queries.dtype,
-                       query, DType::F32, queries.dim);
-      for (size_t d = 0; d < dim; d += lanes) {
-        float* vector = packed + d * band.height + row * lanes;
-        for (size_t lane = 0; lane < lanes; lane++) vector[lane] = query[d + lane] * scale;
+    float* packed = scratch.takeFilled(height_ * planes_[plane].dim(), 0.0F);
+    float query[kMaxHeadDim + kRun];
+    std::fill_n(query + queries.dim, kRun, 0.0F);
+    for (size_t row = 0; row < rows.size(); row++) {
+      kernels_.convert(task_.addressIn(queries, head, rows.first + row), queries.dtype, query,
+                       DType::F32, queries.dim);
+      for (size_t d = 0; d < queries.dim; d += kRun) {
+        float* run = packed + packedIndexOf(row, d);
+        for (size_t i = 0; i < kRun; i++) run[i] = query[d + i] * scale;
       }
     }
     return packed;
   }
 
-  void attend(Band& band, Range seen) {
-    const BandKernels& kernels = kernels_.bands[band.height / 2];
-    const uint32_t count = seen.size() * band.height;
-    for (size_t plane = 0; plane < op_.queries.size(); plane++) {
-      kernels.score[planes_[plane].dtype()](planes_[plane].view(band.head, seen),
-                                            band.queries[plane], scores_[plane]);
-    }
-    float* scores = scores_[0];
+  void finishScores(Band& band, size_t count) const {
     if (op_.queries.size() == 2) {
-      for (uint32_t i = 0; i < count; i++) scores[i] += scores_[1][i];
+      for (size_t i = 0; i < count; i++) band.scores[0][i] += band.scores[1][i];
     }
-    task_.capScores(kernels_, scores, count);
-    kernels.weigh(scores, seen.size(), band.softmax, band.sums, values_.dim());
-    kernels.gather[values_.dtype()](values_.view(band.head, seen), scores, band.sums);
+    task_.capScores(kernels_, band.scores[0].data(), count);
   }
 
-  alignas(64) float scores_[2][kPaddedTokens * kBandRows] = {};  // by plane
+  void reportRow(const Band& band, size_t row, Partial& partial) const {
+    partial.base = band.base[row];
+    for (size_t lane = row; lane < kernels_.lanes; lane += slotsOf(height_))
+      partial.total += band.total[lane];
+    size_t d = 0;
+    for (; d + kRun <= op_.out.dim; d += kRun)
+      std::memcpy(partial.sums + d, band.sums + packedIndexOf(row, d), kRun * sizeof(float));
+    for (; d < op_.out.dim; d++) partial.sums[d] = band.sums[packedIndexOf(row, d)];
+  }
+
   const AttentionTask& task_;
   const AttendOp& op_;
   const Kernels& kernels_;
-  Scratch& scratch_;
   std::array<PlaneReader, 2> planes_;
   PlaneReader& values_;
-  std::span<Band> bands_;
+  size_t group_;
+  size_t queries_;
+  size_t bandsPerHead_;
+  size_t height_;
+  size_t bandsPerQuery_;
+  Band* bands_;  // [query][head][band]
 };
 
 }  // namespace
@@ -209,15 +239,8 @@ class BandAttention {
 void attendInBands(const AttentionTask& task, const Context& context, Scratch& scratch,
                    Partial* partials) {
   BandAttention attention(task, context.kernels, scratch);
-  TokenWalk walk = task.walk();
-  std::array<Block, 2> blocks;
-  Block* block = &blocks[0];
-  Block* next = &blocks[1];
-  for (walk.next(*block, kBlockTokens); block->count > 0 && !context.pool.cancelled();
-       std::swap(block, next)) {
-    walk.next(*next, kBlockTokens);
-    attention.attend(*block, *next);
-  }
+  task.walk().forEachBlock(
+      context.pool, [&](const Block& block, const Block& next) { attention.attend(block, next); });
   attention.report(partials);
 }
 

@@ -25,8 +25,8 @@ class TileAttention {
         keyDim_(op_.queries[0].dim + (op_.queries.size() == 2 ? op_.queries[1].dim : 0)),
         // An odd number of cache lines, so that tokens do not compete for the same cache sets.
         stride_((divideUp(op_.planes[0].dim + op_.planes[1].dim, 16) | 1) * 16),
-        unpacked_(scratch.take<float>(kMaxBlockTokens * stride_)),
-        scores_(scratch.take<float>(kMaxBlockTokens * height_)) {
+        unpacked_(scratch.take<float>(kBlockTokens * stride_)),
+        scores_(scratch.take<float>(kBlockTokens * height_)) {
     const size_t count = divideUp(task.rows.size(), height_);
     tiles_ = {scratch.take<Tile>(count), count};
     uint64_t row = task.rows.first;
@@ -41,9 +41,12 @@ class TileAttention {
     }
   }
 
-  void attend(const Block& block) {
+  void attend(const Block& block, const Block& next) {
     unpack(block);
-    for (Tile& tile : tiles_) attend(tile, block);
+    for (size_t i = 0; i < tiles_.size(); i++) {
+      const Range share{next.count * i / tiles_.size(), next.count * (i + 1) / tiles_.size()};
+      attend(tiles_[i], block, {wantedOf(next, 0, share), wantedOf(next, 1, share)});
+    }
   }
 
   void report(Partial* partials) const {
@@ -80,16 +83,12 @@ class TileAttention {
     float* target = unpacked_;
     for (size_t plane = 0; plane < op_.planes.size(); plane++) {
       const Format& format = op_.planes[plane];
-      const Codec codec(kernels_, format);
-      for (size_t t = 0; t < block.count; t++) {
-        codec.decode(block.tokens[plane][t], task_.heads.first * format.dim, format.dim,
-                     target + t * stride_, DType::F32);
-      }
+      Codec(kernels_, format).unpackHead(block.tokensOf(plane), task_.heads.first, target, stride_);
       target += format.dim;
     }
   }
 
-  void attend(Tile& tile, const Block& block) {
+  void attend(Tile& tile, const Block& block, const std::array<Wanted, 2>& wanted) {
     // Both ends of what a query sees only move forward from one query to the next.
     const Range earliest = seenBy(tile.rows.first, block);
     const Range latest = seenBy(tile.rows.end - 1, block);
@@ -99,16 +98,28 @@ class TileAttention {
     TileMask mask;
     if (masked) fillMask(tile, block, seen.first, mask);
 
-    const float* first = unpacked_ + seen.first * stride_;
-    const auto stride = static_cast<uint32_t>(stride_);
-    const auto count = static_cast<uint32_t>(seen.size());
-    const Matrix keys{first, stride, count, static_cast<uint32_t>(keyDim_)};
-    const Matrix values{first + (op_.valuePlane == 0 ? 0 : op_.planes[0].dim), stride, count,
-                        op_.out.dim};
-    kernels_.tile.score(keys, tile.queries, scores_);
+    const size_t count = seen.size();
+    kernels_.tile.score({unpacked_ + seen.first * stride_, stride_, count, keyDim_}, tile.queries,
+                        scores_, wanted[0]);
     task_.capScores(kernels_, scores_, count * height_);
     kernels_.tile.weigh(scores_, count, masked ? &mask : nullptr, tile.softmax);
-    kernels_.tile.gather(values, scores_, tile.softmax.decay.data(), masked, tile.sums);
+
+    // A hidden token has weight 0, which is enough to hide it if its values are finite.
+    const auto isFinite = [&](Range tokens) { return kernels_.tile.isFinite(valuesOf(tokens)); };
+    const bool guarded =
+        masked && !(isFinite({seen.first, latest.first}) && isFinite({earliest.end, seen.end}));
+    kernels_.tile.gather(valuesOf(seen), scores_, tile.softmax.decay.data(), guarded, tile.sums,
+                         wanted[1]);
+  }
+
+  Matrix valuesOf(Range tokens) const {
+    const size_t start = op_.valuePlane == 0 ? 0 : op_.planes[0].dim;
+    return {unpacked_ + tokens.first * stride_ + start, stride_, tokens.size(), op_.out.dim};
+  }
+
+  Wanted wantedOf(const Block& block, size_t plane, Range tokens) const {
+    return Codec(kernels_, op_.planes[plane])
+        .headOf(block.tokensOf(plane).subspan(tokens.first, tokens.size()), task_.heads.first);
   }
 
   Range seenBy(uint64_t row, const Block& block) const {
@@ -144,12 +155,8 @@ class TileAttention {
 void attendInTiles(const AttentionTask& task, const Context& context, Scratch& scratch,
                    Partial* partials) {
   TileAttention attention(task, context.kernels, scratch);
-  TokenWalk walk = task.walk();
-  Block block;
-  for (walk.next(block, kMaxBlockTokens); block.count > 0 && !context.pool.cancelled();
-       walk.next(block, kMaxBlockTokens)) {
-    attention.attend(block);
-  }
+  task.walk().forEachBlock(
+      context.pool, [&](const Block& block, const Block& next) { attention.attend(block, next); });
   attention.report(partials);
 }
 

@@ -9,7 +9,7 @@ namespace metalkv::cpu {
 namespace {
 
 // The queries and sums of one task, in floats. They stay in the second-level cache.
-constexpr uint64_t kTaskFloats = uint64_t{96} * 1024;
+constexpr uint64_t kTaskFloats = uint64_t{144} * 1024;
 
 // Tasks are cut to about this share of a thread's work, so that threads finish together.
 constexpr double kTasksPerThread = 4;
@@ -53,7 +53,7 @@ double estimate(const AttentionTask& task) {
   uint64_t tokens = bulkOf(task).size() + 1;
   if (op.window != 0)
     tokens = std::min<uint64_t>(tokens, op.window) + std::min<uint64_t>(op.sinks, task.tokens.end);
-  const auto rows = static_cast<double>(std::max<uint64_t>(task.rows.size(), kBandRows));
+  const auto rows = static_cast<double>(std::max<uint64_t>(task.rows.size(), kMaxBandRows));
   return rows * static_cast<double>(tokens) *
          static_cast<double>(task.heads.size() * floatsPerRow(op)) / kProductsPerNanosecond;
 }

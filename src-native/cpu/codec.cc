@@ -24,8 +24,8 @@ void Codec::encode(const std::byte* source, DType from, std::byte* token, uint64
     const uint64_t at = first + done;
     kernels_.convert(source + done * bytesOf(from), from, values, DType::F32, size);
     kernels_.quantize(format_, values, size, token + offsetOf(at), affines);
-    kernels_.convert(affines, DType::F32, token + affineOffsetOf(at / format_.groupSize),
-                     format_.scaleType, size / format_.groupSize * 2);
+    kernels_.convert(affines, DType::F32, token + affineOffsetOf(groupsIn(at, format_.groupSize)),
+                     format_.scaleType, groupsIn(size, format_.groupSize) * 2);
   }
 }
 
@@ -40,12 +40,24 @@ void Codec::decode(const std::byte* token, uint64_t first, uint64_t count, void*
   for (uint64_t done = 0; done < count; done += kChunkValues) {
     const uint64_t size = std::min(kChunkValues, count - done);
     const uint64_t at = first + done;
-    kernels_.convert(token + affineOffsetOf(at / format_.groupSize), format_.scaleType, affines,
-                     DType::F32, size / format_.groupSize * 2);
+    kernels_.convert(token + affineOffsetOf(groupsIn(at, format_.groupSize)), format_.scaleType,
+                     affines, DType::F32, groupsIn(size, format_.groupSize) * 2);
     kernels_.dequantize(format_, token + offsetOf(at), affines, size, values);
     kernels_.convert(values, DType::F32, static_cast<std::byte*>(target) + done * bytesOf(to), to,
                      size);
   }
+}
+
+void Codec::unpackHead(std::span<const std::byte* const> tokens, uint64_t head, float* target,
+                       size_t stride) const {
+  const uint64_t first = head * format_.dim;
+  if (!isQuantized(format_.dtype)) {
+    kernels_.widen[static_cast<size_t>(format_.dtype)](tokens, offsetOf(first), format_.dim, target,
+                                                       stride);
+    return;
+  }
+  for (size_t t = 0; t < tokens.size(); t++)
+    decode(tokens[t], first, format_.dim, target + t * stride, DType::F32);
 }
 
 }  // namespace metalkv::cpu

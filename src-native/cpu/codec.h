@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/format.h"
 #include "cpu/kernels.h"
@@ -18,6 +19,16 @@ class Codec {
   void encode(const std::byte* source, DType from, std::byte* token, uint64_t first,
               uint64_t count) const;
   void decode(const std::byte* token, uint64_t first, uint64_t count, void* target, DType to) const;
+
+  // Decodes one head of each token to a line of f32. The lines are `stride` floats apart.
+  void unpackHead(std::span<const std::byte* const> tokens, uint64_t head, float* target,
+                  size_t stride) const;
+
+  // The values or codes of one head of these tokens.
+  Wanted headOf(std::span<const std::byte* const> tokens, uint64_t head) const {
+    return {tokens, static_cast<size_t>(offsetOf(head * format_.dim)),
+            static_cast<size_t>(offsetOf(format_.dim))};
+  }
 
   // Where value `index`, or its code, lies in a token.
   uint64_t offsetOf(uint64_t index) const { return index * bitsOf(format_.dtype) / 8; }

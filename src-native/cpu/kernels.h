@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/format.h"
@@ -13,51 +14,75 @@ namespace metalkv::cpu {
 
 constexpr uint32_t kMaxLanes = 16;     // floats in the widest vector
 constexpr uint32_t kMaxTileRows = 32;  // the largest `Kernels::tileRows`
-constexpr uint32_t kBandRows = 4;      // the most query heads that share one pass over a head
+constexpr uint32_t kMaxBandRows = 4;   // the most query heads that share one pass over a head
+constexpr uint32_t kBlockTokens = 96;  // the most tokens that are weighed together
+constexpr uint32_t kScoreTokens = 4;   // a band scores tokens in whole steps of this many
 
-// One head's vectors in a run of tokens, where they are stored.
-struct HeadView {
-  // The start of each token. `kMaxLanes` entries past `count` are readable, and point to tokens.
-  const std::byte* const* tokens = nullptr;
-  uint64_t offset = 0;  // from there to the head's values or codes
-  uint32_t count = 0;
-  uint32_t dim = 0;  // a multiple of `Kernels::lanes`
+// A band's scores and softmax leave room for this many rows, which divides every vector.
+constexpr uint32_t slotsOf(uint32_t rows) { return rows == 3 ? 4 : rows; }
 
-  // If quantized: group g of token t is affines[t * affineStride + g].
-  const Affine* affines = nullptr;
-  uint32_t affineStride = 0;
-  uint32_t groupSize = 0;
-
-  // Memory that is wanted soon. A kernel prefetches as many bytes of it as it reads of the head.
-  const std::byte* ahead = nullptr;
-};
-
-// The running softmax of a band of rows. Lane i belongs to row i % rows.
-struct alignas(64) BandSoftmax {
+// Heads of one query that read the same KV head.
+struct alignas(64) Band {
+  // The running softmax, in which lane i belongs to row i % slots.
   std::array<float, kMaxLanes> base;   // weights are 2^(score - base); equal in a row's lanes
   std::array<float, kMaxLanes> total;  // a row's lanes add up to the sum of its weights
+
+  // By plane, [token][slot]. Those of plane 0 become the weights.
+  std::array<std::array<float, kBlockTokens * kMaxBandRows + kMaxLanes>, 2> scores;
+
+  // [dim / lanes][row][lanes]
+  std::array<const float*, 2> queries;  // by plane
+  float* sums;
+
+  size_t head;  // counted from the first head of a `PlaneView`
 };
 
-// Attention of 1, 2 or 4 rows straight from the stored bytes. Scores and weights are [token][row].
-// Queries and sums are [dim / lanes][row][lanes].
+// Some heads of some tokens of one plane, where they are stored.
+struct PlaneView {
+  // The start of each token, readable up to a whole step of `kScoreTokens`.
+  const std::byte* const* tokens = nullptr;
+  size_t offset = 0;  // from there to the values or codes of the first head
+  size_t dim = 0;     // a multiple of `Kernels::lanes`
+  size_t plane = 0;
+  size_t count = 0;
+  size_t first = 0;  // the place of the first token among a band's scores
+
+  // If quantized: [token][head][group], with tokens `affineStride` apart.
+  const Affine* affines = nullptr;
+  size_t affineStride = 0;
+  size_t groupSize = 0;
+
+  // Memory that is wanted soon, which the kernel prefetches as it goes.
+  uintptr_t ahead = 0;
+  size_t aheadBytesPerToken = 0;
+};
+
+// Attention of bands of equal height, straight from the stored bytes.
 struct BandKernels {
-  using Score = void (*)(const HeadView& keys, const float* queries, float* scores);
-  using Gather = void (*)(const HeadView& values, const float* weights, float* sums);
+  using Pass = void (*)(const PlaneView& view, std::span<Band> bands);
 
-  // By DType. `score` may write the scores of up to `kMaxLanes` tokens too many.
-  std::array<Score, 6> score;
-  std::array<Gather, 6> gather;
+  // By DType.
+  std::array<Pass, 6> score;   // from queries to scores
+  std::array<Pass, 6> gather;  // from weights to sums
 
-  // Turns scores into weights, and scales `sums` down if the softmax's base has to rise.
-  void (*weigh)(float* scores, uint32_t tokens, BandSoftmax& softmax, float* sums, uint32_t dim);
+  // Turns scores into weights, and scales the sums down if the softmax's base has to rise.
+  void (*weigh)(std::span<Band> bands, size_t tokens, size_t dim);
+};
+
+// Equal pieces of some tokens, which are wanted soon. A matrix product prefetches a few of them
+// whenever it begins some lines of its result.
+struct Wanted {
+  std::span<const std::byte* const> tokens;
+  size_t offset = 0;
+  size_t bytes = 0;
 };
 
 // Unpacked vectors, one for each token.
 struct Matrix {
   const float* data = nullptr;
-  uint32_t stride = 0;
-  uint32_t tokens = 0;
-  uint32_t dim = 0;
+  size_t stride = 0;
+  size_t tokens = 0;
+  size_t dim = 0;
 };
 
 // The running softmax of a tile of rows.
@@ -76,22 +101,24 @@ struct alignas(64) TileMask {
 // Attention of `tileRows` rows as matrix products. Each row has a lane to itself: scores and
 // weights are [token][row], and queries and sums are [dim][row].
 struct TileKernels {
-  void (*score)(const Matrix& keys, const float* queries, float* scores);
+  void (*score)(const Matrix& keys, const float* queries, float* scores, const Wanted& wanted);
 
   // Turns scores into weights. Without a mask, every row sees every token.
   void (*weigh)(float* scores, uint32_t tokens, const TileMask* mask, TileSoftmax& softmax);
 
-  // sums = sums * decay + weights . values. If `masked`, values of weight 0 are left out.
-  void (*gather)(const Matrix& values, const float* weights, const float* decay, bool masked,
-                 float* sums);
+  // sums = sums * decay + weights . values. If `guarded`, values of weight 0 are left out.
+  void (*gather)(const Matrix& values, const float* weights, const float* decay, bool guarded,
+                 float* sums, const Wanted& wanted);
 
   // Adds to each token's total the sum over the first `rows` rows of weight * max(0, score).
   void (*addRectified)(const float* scores, uint32_t tokens, const float* weights, uint32_t rows,
                        float* totals);
 
+  bool (*isFinite)(const Matrix& values);
+
   // target[column][row] = source[row][column] * factor
-  void (*transpose)(const float* source, uint32_t sourceStride, uint32_t rows, uint32_t columns,
-                    float factor, float* target, uint32_t targetStride);
+  void (*transpose)(const float* source, size_t sourceStride, size_t rows, size_t columns,
+                    float factor, float* target, size_t targetStride);
 };
 
 struct Kernels {
@@ -103,6 +130,11 @@ struct Kernels {
 
   std::array<std::array<Convert, 3>, 3> converters;  // by source, then target
 
+  // By float type. Converts `count` values at `offset` in each token to a line of f32.
+  using Widen = void (*)(std::span<const std::byte* const> tokens, size_t offset, size_t count,
+                         float* target, size_t stride);
+  std::array<Widen, 3> widen;
+
   // `count` is a multiple of the format's group size.
   void (*quantize)(const Format& format, const float* values, uint32_t count, std::byte* codes,
                    Affine* affines);
@@ -112,7 +144,7 @@ struct Kernels {
   // score = cap * tanh(score / cap), for `count` rounded up to whole vectors.
   void (*softcap)(float* scores, uint32_t count, float cap);
 
-  std::array<BandKernels, 3> bands;  // by rows / 2
+  std::array<BandKernels, kMaxBandRows> bands;  // by rows - 1
   TileKernels tile;
 
   // Between float types, or between equal types.

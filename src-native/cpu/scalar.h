@@ -33,6 +33,16 @@ constexpr uint64_t divideUp(uint64_t value, uint64_t step) { return (value + ste
 
 constexpr uint64_t roundUp(uint64_t value, uint64_t step) { return divideUp(value, step) * step; }
 
+// Group sizes are powers of two, so this needs no division.
+constexpr size_t groupsIn(size_t values, size_t groupSize) {
+  return values >> __builtin_ctzll(groupSize);
+}
+
+// An address that is not mapped is ignored, so this takes a number and not a pointer.
+inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
 inline float fromF16(uint16_t half) {
   const uint32_t sign = (half & 0x8000U) << 16;
   const uint32_t magnitude = half & 0x7fffU;

@@ -42,22 +42,22 @@ TokenWalk::TokenWalk(std::span<const Format> planes, std::span<const Segment> ro
       sinks_(visibility.window == 0 ? 0 : visibility.sinks),
       firstQuery_(firstQuery) {}
 
-void TokenWalk::next(Block& block, uint32_t limit) {
+void TokenWalk::fill(Block& block) {
   block.count = 0;
   if (selecting_) {
-    takeSelected(block, limit);
+    takeSelected(block);
   } else {
-    takeConsecutive(block, limit);
+    takeConsecutive(block);
   }
   if (block.count == 0) return;
   for (size_t plane = 0; plane < planes_.size(); plane++) {
     auto& tokens = block.tokens[plane];
-    std::fill_n(&tokens[block.count], kMaxLanes, tokens[block.count - 1]);
+    std::fill_n(&tokens[block.count], kScoreTokens, tokens[block.count - 1]);
   }
 }
 
-void TokenWalk::takeConsecutive(Block& block, uint32_t limit) {
-  while (block.count < limit && !segments_.empty()) {
+void TokenWalk::takeConsecutive(Block& block) {
+  while (block.count < kBlockTokens && !segments_.empty()) {
     const Segment& segment = segments_.front();
     uint64_t& position = positions_.first;
     position = std::max<uint64_t>(position, segment.position);
@@ -68,21 +68,22 @@ void TokenWalk::takeConsecutive(Block& block, uint32_t limit) {
       continue;
     }
 
-    uint64_t end = std::min({endOf(segment), positions_.end, position + limit - block.count});
+    uint64_t end =
+        std::min({endOf(segment), positions_.end, position + kBlockTokens - block.count});
     if (position < sinks_) {
       end = std::min(end, sinks_);
     } else if (block.count > 0 && block.positions[0] < sinks_) {
       return;
     }
-    // A block that is one run of memory prefetches best, so a run that can fill one begins one.
-    if (block.count > 0 && endOf(segment) - position >= limit) return;
+    // After an odd piece of a page, a new block lets the kernels' steps line up with pages again.
+    if (block.count % 16 != 0 && end - position >= 16) return;
     append(block, segment, position, end - position);
     position = end;
   }
 }
 
-void TokenWalk::takeSelected(Block& block, uint32_t limit) {
-  for (; block.count < limit && !selection_.empty(); selection_ = selection_.subspan(1)) {
+void TokenWalk::takeSelected(Block& block) {
+  for (; block.count < kBlockTokens && !selection_.empty(); selection_ = selection_.subspan(1)) {
     if (selection_.front() < 0) continue;
     const auto position = static_cast<uint64_t>(selection_.front());
     if (position > firstQuery_ || (position >= hidden_.first && position < hidden_.end)) continue;

@@ -9,10 +9,9 @@
 
 #include "core/ops.h"
 #include "cpu/kernels.h"
+#include "cpu/pool.h"
 
 namespace metalkv::cpu {
-
-constexpr uint32_t kMaxBlockTokens = 96;
 
 // From `first` to before `end`.
 struct Range {
@@ -36,9 +35,13 @@ struct Visibility {
 // Tokens in order of position. Either all of them are sinks of a window, or none is.
 struct Block {
   uint32_t count = 0;
-  std::array<uint32_t, kMaxBlockTokens> positions;
+  std::array<uint32_t, kBlockTokens> positions;
   // By plane. The last address is repeated, so that kernels can work in whole steps.
-  std::array<std::array<const std::byte*, kMaxBlockTokens + kMaxLanes>, 2> tokens;
+  std::array<std::array<const std::byte*, kBlockTokens + kScoreTokens>, 2> tokens;
+
+  std::span<const std::byte* const> tokensOf(size_t plane) const {
+    return {tokens[plane].data(), count};
+  }
 
   // Which of them the query at this position sees.
   Range seenBy(uint64_t query, Visibility visibility) const;
@@ -59,12 +62,22 @@ class TokenWalk {
     selecting_ = true;
   }
 
-  // Fills `block` with up to `limit` tokens. At the end its count is 0.
-  void next(Block& block, uint32_t limit);
+  // Calls visit(block, next block) for each block, until the pool is cancelled.
+  // The next block is there to be prefetched, and after the last one it is empty.
+  template <class Visit>
+  void forEachBlock(const Pool& pool, Visit visit) {
+    std::array<Block, 2> blocks;
+    fill(blocks[0]);
+    for (size_t i = 0; blocks[i].count > 0 && !pool.cancelled(); i = 1 - i) {
+      fill(blocks[1 - i]);
+      visit(blocks[i], blocks[1 - i]);
+    }
+  }
 
  private:
-  void takeConsecutive(Block& block, uint32_t limit);
-  void takeSelected(Block& block, uint32_t limit);
+  void fill(Block& block);
+  void takeConsecutive(Block& block);
+  void takeSelected(Block& block);
   void append(Block& block, const Segment& segment, uint64_t position, uint32_t count) const;
 
   std::span<const Format> planes_;

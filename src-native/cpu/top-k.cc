@@ -3,6 +3,7 @@
 #include <cmath>
 #include <functional>
 
+#include "cpu/codec.h"
 #include "cpu/operations.h"
 #include "cpu/tokens.h"
 
@@ -21,7 +22,7 @@ Rank rankOf(float score, uint32_t position) {
 int32_t positionOf(Rank rank) { return static_cast<int32_t>(~static_cast<uint32_t>(rank)); }
 
 // The best `k` of a stream, in linear time: candidates pile up, and the worse half is dropped.
-class Best {
+class alignas(64) Best {
  public:
   Best(size_t k, Scratch& scratch) : k_(k), ranks_(scratch.take<Rank>(2 * k)) {}
 
@@ -29,6 +30,10 @@ class Best {
     if (rank < threshold_) return;
     ranks_[count_++] = rank;
     if (count_ == 2 * k_) prune();
+  }
+
+  void absorb(const Best& other) {
+    for (size_t i = 0; i < other.count_; i++) offer(other.ranks_[i]);
   }
 
   std::span<const Rank> sorted() {
@@ -58,8 +63,8 @@ class Scorer {
         kernels_(kernels),
         dim_(op.keys.dim),
         height_(kernels.tileRows),
-        keys_(scratch.take<float>(kMaxBlockTokens * dim_)),
-        scores_(scratch.takeFilled(kMaxBlockTokens * height_, 0.0F)),
+        keys_(scratch.take<float>(kBlockTokens * dim_)),
+        scores_(scratch.takeFilled(kBlockTokens * height_, 0.0F)),
         queries_(scratch.takeFilled(roundUp(op.queries.heads, height_) * dim_, 0.0F)),
         weights_(scratch.takeFilled(roundUp(op.queries.heads, height_), 0.0F)) {
     const auto read = [&](const Dense& dense, size_t head, float* target) {
@@ -75,14 +80,13 @@ class Scorer {
     }
   }
 
-  void offer(const Block& block, Best& best) {
-    for (size_t t = 0; t < block.count; t++) {
-      kernels_.convert(block.tokens[0][t], op_.keys.dtype, keys_ + t * dim_, DType::F32, dim_);
-    }
-    std::array<float, kMaxBlockTokens> totals{};
+  void offer(const Block& block, const Block& next, Best& best) {
+    const Codec codec(kernels_, op_.keys);
+    codec.unpackHead(block.tokensOf(0), 0, keys_, dim_);
+    std::array<float, kBlockTokens> totals{};
     for (size_t first = 0; first < op_.queries.heads; first += height_) {
-      kernels_.tile.score({keys_, op_.keys.dim, block.count, op_.keys.dim}, queries_ + first * dim_,
-                          scores_);
+      kernels_.tile.score({keys_, dim_, block.count, dim_}, queries_ + first * dim_, scores_,
+                          first == 0 ? codec.headOf(next.tokensOf(0), 0) : Wanted{});
       kernels_.tile.addRectified(scores_, block.count, weights_ + first, headsFrom(first),
                                  totals.data());
     }
@@ -108,24 +112,62 @@ uint64_t countTokens(std::span<const Segment> segments) {
   return count;
 }
 
-void selectFor(const TopKOp& op, uint32_t row, uint32_t column, const Context& context,
-               Scratch& scratch) {
-  int32_t* out = reinterpret_cast<int32_t*>(op.out.data()) + op.out.indexOf(row, column, 0);
-  std::fill_n(out, op.out.dim, -1);
-  const QueryRun& run = op.runs[row];
-  const std::span<const Segment> segments = segmentsOfRow(op.segments, row);
-  if (column < run.column || column - run.column >= run.count || segments.empty()) return;
-
-  const uint64_t position = uint64_t{run.position} + (column - run.column);
-  Scorer scorer(op, row, column, context.kernels, scratch);
-  Best best(std::min<uint64_t>(op.out.dim, countTokens(segments)), scratch);
-  TokenWalk walk({&op.keys, 1}, segments, {0, position + 1}, {}, position);
-  Block block;
-  for (walk.next(block, kMaxBlockTokens); block.count > 0 && !context.pool.cancelled();
-       walk.next(block, kMaxBlockTokens)) {
-    scorer.offer(block, best);
+// One column of one row. Padding has no tokens.
+class Query {
+ public:
+  Query(const TopKOp& op, size_t index)
+      : op_(op), row_(index / op.out.columns), column_(index % op.out.columns) {
+    const QueryRun& run = op.runs[row_];
+    if (column_ < run.column || column_ - run.column >= run.count) return;
+    position_ = uint64_t{run.position} + (column_ - run.column);
+    segments_ = segmentsOfRow(op.segments, row_);
   }
-  for (const Rank rank : best.sorted()) *out++ = positionOf(rank);
+
+  Best makeBest(Scratch& scratch) const {
+    return {std::min<uint64_t>(op_.out.dim, countTokens(segments_)), scratch};
+  }
+
+  // Offers one of `parts` equal parts of the positions that the query sees.
+  void rank(size_t part, size_t parts, Best& best, const Context& context, Scratch& scratch) const {
+    if (segments_.empty()) return;
+    Scorer scorer(op_, row_, column_, context.kernels, scratch);
+    const Range positions{(position_ + 1) * part / parts, (position_ + 1) * (part + 1) / parts};
+    TokenWalk({&op_.keys, 1}, segments_, positions, {}, position_)
+        .forEachBlock(context.pool, [&](const Block& block, const Block& next) {
+          scorer.offer(block, next, best);
+        });
+  }
+
+  void write(Best& best) const {
+    int32_t* out = reinterpret_cast<int32_t*>(op_.out.data()) + op_.out.indexOf(row_, column_, 0);
+    const std::span<const Rank> ranks = best.sorted();
+    std::fill(std::transform(ranks.begin(), ranks.end(), out, positionOf), out + op_.out.dim, -1);
+  }
+
+ private:
+  const TopKOp& op_;
+  uint32_t row_;
+  uint32_t column_;
+  uint64_t position_ = 0;
+  std::span<const Segment> segments_;
+};
+
+// With too few queries to go round, threads share each query's tokens.
+void selectInParts(const TopKOp& op, size_t queries, const Context& context) {
+  const size_t parts = context.threads;
+  Scratch shared;
+  std::vector<Best> bests;
+  bests.reserve(queries * parts);
+  for (size_t i = 0; i < queries * parts; i++)
+    bests.push_back(Query(op, i / parts).makeBest(shared));
+  context.pool.run(bests.size(), context.threads, [&](size_t i, Scratch& scratch) {
+    Query(op, i / parts).rank(i % parts, parts, bests[i], context, scratch);
+  });
+  for (size_t query = 0; query < queries; query++) {
+    Best& best = bests[query * parts];
+    for (size_t part = 1; part < parts; part++) best.absorb(bests[query * parts + part]);
+    Query(op, query).write(best);
+  }
 }
 
 }  // namespace
@@ -140,9 +182,16 @@ double estimate(const TopKOp& op) {
 }
 
 void run(const TopKOp& op, const Context& context) {
-  const size_t columns = op.out.columns;
-  context.pool.run(op.out.rows * columns, context.threads, [&](size_t index, Scratch& scratch) {
-    selectFor(op, index / columns, index % columns, context, scratch);
+  const size_t queries = size_t{op.out.rows} * op.out.columns;
+  if (queries < context.threads) {
+    selectInParts(op, queries, context);
+    return;
+  }
+  context.pool.run(queries, context.threads, [&](size_t index, Scratch& scratch) {
+    const Query query(op, index);
+    Best best = query.makeBest(scratch);
+    query.rank(0, 1, best, context, scratch);
+    query.write(best);
   });
 }
 

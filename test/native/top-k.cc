@@ -59,7 +59,7 @@ void selects(Fixture& f) {
   }
   for (uint32_t row = 0; row < rows; row++) {
     const uint32_t count = f.oneIn(3) ? f.between(0, columns) : columns;
-    const uint32_t position = f.between(0, f.oneOf({3U, 700U}));
+    const uint32_t position = f.between(0, f.oneOf({3U, 700U, columns == 1 ? 4000U : 100U}));
     op.runs.push_back({f.between(0, columns - count), count, position});
     f.addSegments(op.segments, {op.keys}, row, f.between(0, 2), 0, position + count);
     for (const Token& token : tokensOf(op.segments, {op.keys}, row)) {

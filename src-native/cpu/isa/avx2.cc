@@ -37,6 +37,13 @@ struct Avx2 {
     return max(v, _mm256_permute_ps(v, 0xb1))[0];
   }
 
+  static void zip(Floats a, Floats b, Floats* pair) {
+    const Floats low = _mm256_unpacklo_ps(a, b);
+    const Floats high = _mm256_unpackhi_ps(a, b);
+    pair[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    pair[1] = _mm256_permute2f128_ps(low, high, 0x31);
+  }
+
   template <size_t kCount>
   METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
     METALKV_UNROLL

@@ -25,6 +25,11 @@ struct Neon {
   static Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
   static float largest(Floats v) { return vmaxnmvq_f32(v); }
 
+  static void zip(Floats a, Floats b, Floats* pair) {
+    pair[0] = vzip1q_f32(a, b);
+    pair[1] = vzip2q_f32(a, b);
+  }
+
   template <size_t kCount>
   METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
     METALKV_UNROLL

@@ -25,6 +25,12 @@ struct Portable {
 
   static float largest(Floats v) { return std::max({v[0], v[1], v[2], v[3]}); }
 
+  // Takes lanes from `a` and `b` in turn.
+  static void zip(Floats a, Floats b, Floats* pair) {
+    pair[0] = Floats{a[0], b[0], a[1], b[1]};
+    pair[1] = Floats{a[2], b[2], a[3], b[3]};
+  }
+
   // target[i] = the sum of the lanes of vectors[i], for 4, 8 or 16 vectors.
   template <size_t kCount>
   static void storeSums(float* target, const Floats (&vectors)[kCount]) {

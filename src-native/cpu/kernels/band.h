@@ -6,62 +6,89 @@
 
 namespace metalkv::cpu {
 
-// Prefetches into the second-level cache at the pace at which a loop reads `kBytes` at a time.
-template <size_t kBytes>
-METALKV_INLINE void prefetchStep(const std::byte*& ahead) {
-  METALKV_UNROLL
-  for (size_t line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-  ahead += kBytes;
+// Memory delivers most when it is asked for line after line without a pause. So the kernels' inner
+// loops each prefetch a little of one stream, at the pace that keeps it a fixed distance ahead.
+template <class Isa, DType kType, size_t kVectorsPerStep>
+class Prefetcher {
+ public:
+  METALKV_INLINE Prefetcher(const PlaneView& view, size_t bands, size_t valuesDone)
+      : at_(view.ahead + view.aheadBytesPerToken * view.count * valuesDone / view.dim),
+        pace_(divideUp(view.aheadBytesPerToken * kVectorsPerStep * Isa::kLanes, bands * view.dim)) {
+  }
+
+  METALKV_INLINE void step() {
+    METALKV_UNROLL
+    for (size_t line = 0; line < kMostBytes; line += 64) prefetch(at_ + line);
+    at_ += pace_;
+  }
+
+ private:
+  // Quantized tokens have scales and biases besides their codes.
+  static constexpr size_t kMostBytes =
+      kVectorsPerStep * Decoder<Isa, kType>::kBytes + (isQuantized(kType) ? 1 : 0);
+
+  uintptr_t at_;
+  size_t pace_;
+};
+
+// The scores of `kTokens` tokens from `first`, with one register for each token and row.
+template <class Isa, DType kType, size_t kRows, size_t kTokens>
+METALKV_INLINE void scoreTokens(const PlaneView& keys, size_t first, Band& band,
+                                Prefetcher<Isa, kType, kTokens>& prefetcher) {
+  constexpr size_t kSlots = slotsOf(kRows);
+  const size_t groupSize = isQuantized(kType) ? keys.groupSize : keys.dim;
+  const size_t groups = isQuantized(kType) ? groupsIn(keys.dim, groupSize) : 1;
+  const float* query = band.queries[keys.plane];
+  size_t at = keys.offset + band.head * keys.dim * bitsOf(kType) / 8;
+
+  Vec<Isa> dots[kTokens * kSlots] = {};
+  size_t group = band.head * groups;
+  do {
+    Decoder<Isa, kType> decode[kTokens];
+    METALKV_UNROLL
+    for (size_t t = 0; t < kTokens; t++)
+      decode[t].enter(keys.affines, (first + t) * keys.affineStride + group);
+
+    const float* const groupEnd = query + groupSize * kRows;
+    do {
+      prefetcher.step();
+      METALKV_UNROLL
+      for (size_t t = 0; t < kTokens; t++) {
+        const Vec<Isa> key = decode[t](keys.tokens[first + t] + at);
+        METALKV_UNROLL
+        for (size_t r = 0; r < kRows; r++) {
+          Vec<Isa>& dot = dots[t * kSlots + r];
+          dot = Isa::mulAdd(key, load<Isa>(query + r * Isa::kLanes), dot);
+        }
+      }
+      query += kRows * Isa::kLanes;
+      at += Decoder<Isa, kType>::kBytes;
+    } while (query < groupEnd);
+  } while (++group < (band.head + 1) * groups);
+  Isa::storeSums(&band.scores[keys.plane][(keys.first + first) * kSlots], dots);
 }
 
 template <class Isa, DType kType, size_t kRows>
-void scoreBand(const HeadView& view, const float* queries, float* scores) {
-  constexpr size_t kTokens = std::min<size_t>(4, Isa::kRegisters / 2 / kRows);
-  constexpr size_t kBytes = Decoder<Isa, kType>::kBytes;
-  const HeadView keys = view;
-  const size_t groupBytes =
-      size_t{isQuantized(kType) ? keys.groupSize : keys.dim} * bitsOf(kType) / 8;
-  const size_t end = keys.offset + size_t{keys.dim} * bitsOf(kType) / 8;
-  const std::byte* ahead = keys.ahead;
-
+void scoreBands(const PlaneView& view, std::span<Band> bands) {
+  constexpr size_t kTokens = std::min<size_t>(kScoreTokens, Isa::kRegisters / 2 / slotsOf(kRows));
+  const PlaneView keys = view;  // a copy, which no store can alias
+  Prefetcher<Isa, kType, kTokens> prefetcher(keys, bands.size(), 0);
   for (size_t first = 0; first < keys.count; first += kTokens) {
-    Vec<Isa> dots[kTokens * kRows] = {};
-    const float* query = queries;
-    for (size_t at = keys.offset, group = 0; at < end; group++) {
-      Decoder<Isa, kType> decode[kTokens];
-      METALKV_UNROLL
-      for (size_t t = 0; t < kTokens; t++)
-        decode[t].enter(keys.affines, (first + t) * keys.affineStride + group);
-
-      const size_t groupEnd = at + groupBytes;
-      do {
-        prefetchStep<kTokens * kBytes>(ahead);
-        METALKV_UNROLL
-        for (size_t t = 0; t < kTokens; t++) {
-          const Vec<Isa> key = decode[t](keys.tokens[first + t] + at);
-          METALKV_UNROLL
-          for (size_t r = 0; r < kRows; r++) {
-            Vec<Isa>& dot = dots[t * kRows + r];
-            dot = Isa::mulAdd(key, load<Isa>(query + r * Isa::kLanes), dot);
-          }
-        }
-        query += kRows * Isa::kLanes;
-        at += kBytes;
-      } while (at < groupEnd);
+    for (Band& band : bands) {
+      scoreTokens<Isa, kType, kRows>(keys, first, band, prefetcher);
     }
-    Isa::storeSums(scores + first * kRows, dots);
   }
 }
 
 // Adds to `kWidth` vectors of each row's sums, from value `start` on. They lie in one group.
 template <class Isa, DType kType, size_t kRows, size_t kWidth>
-METALKV_INLINE void gatherStrip(const HeadView& values, size_t start, const float* weights,
-                                float* sums) {
-  constexpr size_t kBytes = Decoder<Isa, kType>::kBytes;
-  const size_t skipped = start * bitsOf(kType) / 8;
-  const size_t group = isQuantized(kType) ? start >> __builtin_ctz(values.groupSize) : 0;
-  const std::byte* ahead = values.ahead + skipped * values.count;
-  sums += start * kRows;
+METALKV_INLINE void gatherStrip(const PlaneView& values, size_t start, Band& band,
+                                Prefetcher<Isa, kType, kWidth>& prefetcher) {
+  const size_t index = band.head * values.dim + start;
+  const size_t offset = values.offset + index * bitsOf(kType) / 8;
+  const size_t group = isQuantized(kType) ? groupsIn(index, values.groupSize) : 0;
+  const float* weights = &band.scores[0][values.first * slotsOf(kRows)];
+  float* sums = band.sums + start * kRows;
 
   Vec<Isa> strip[kWidth * kRows];
   METALKV_UNROLL
@@ -69,17 +96,17 @@ METALKV_INLINE void gatherStrip(const HeadView& values, size_t start, const floa
 
   size_t t = 0;
   do {
-    prefetchStep<kWidth * kBytes>(ahead);
-    const std::byte* source = values.tokens[t] + values.offset + skipped;
+    prefetcher.step();
+    const std::byte* source = values.tokens[t] + offset;
     Decoder<Isa, kType> decode;
     decode.enter(values.affines, t * values.affineStride + group);
     METALKV_UNROLL
     for (size_t w = 0; w < kWidth; w++) {
-      const Vec<Isa> value = decode(source + w * kBytes);
+      const Vec<Isa> value = decode(source + w * decode.kBytes);
       METALKV_UNROLL
       for (size_t r = 0; r < kRows; r++) {
         Vec<Isa>& sum = strip[w * kRows + r];
-        sum = Isa::mulAdd(value, splat<Isa>(weights[t * kRows + r]), sum);
+        sum = Isa::mulAdd(value, splat<Isa>(weights[t * slotsOf(kRows) + r]), sum);
       }
     }
   } while (++t < values.count);
@@ -88,66 +115,73 @@ METALKV_INLINE void gatherStrip(const HeadView& values, size_t start, const floa
   for (size_t i = 0; i < kWidth * kRows; i++) vectorAt<Isa>(sums + i * Isa::kLanes) = strip[i];
 }
 
-// Covers the head from `start` with the widest strips that fit.
+// Covers each head from value `start` with the widest strips that fit.
 template <class Isa, DType kType, size_t kRows, size_t kWidth>
-METALKV_INLINE void gatherStrips(const HeadView& values, size_t start, const float* weights,
-                                 float* sums) {
+METALKV_INLINE void gatherStrips(const PlaneView& values, size_t start, std::span<Band> bands) {
   constexpr size_t kValues = kWidth * Isa::kLanes;
-  if (!isQuantized(kType) || kValues <= values.groupSize) {
-    for (; start + kValues <= values.dim; start += kValues) {
-      gatherStrip<Isa, kType, kRows, kWidth>(values, start, weights, sums);
+  const bool fitsGroup = !isQuantized(kType) || kValues <= values.groupSize;
+  const size_t end = fitsGroup ? values.dim / kValues * kValues : 0;
+  if (start < end) {
+    Prefetcher<Isa, kType, kWidth> prefetcher(values, bands.size(), start);
+    for (Band& band : bands) {
+      for (size_t at = start; at < end; at += kValues) {
+        gatherStrip<Isa, kType, kRows>(values, at, band, prefetcher);
+      }
     }
   }
-  constexpr size_t kDimStep = isQuantized(kType) ? 32 : Isa::kLanes;
-  if constexpr (kValues > kDimStep) {
-    gatherStrips<Isa, kType, kRows, kWidth / 2>(values, start, weights, sums);
+  if constexpr (kValues > (isQuantized(kType) ? 32 : Isa::kLanes)) {
+    gatherStrips<Isa, kType, kRows, kWidth / 2>(values, end, bands);
   }
 }
 
 template <class Isa, DType kType, size_t kRows>
-void gatherBand(const HeadView& values, const float* weights, float* sums) {
-  constexpr size_t kWidth = std::min<size_t>(8, Isa::kRegisters / 2 / kRows);
-  gatherStrips<Isa, kType, kRows, kWidth>(values, 0, weights, sums);
+void gatherBands(const PlaneView& view, std::span<Band> bands) {
+  constexpr size_t kWidth = std::min<size_t>(8, Isa::kRegisters / 2 / slotsOf(kRows));
+  const PlaneView values = view;  // a copy, which no store can alias
+  gatherStrips<Isa, kType, kRows, kWidth>(values, 0, bands);
 }
 
 // Moves each row's base up to its highest score.
-template <class Isa, size_t kRows>
-void raiseBase(Vec<Isa> peaks, BandSoftmax& softmax, float* sums, size_t dim) {
-  const Vec<Isa> base = load<Isa>(softmax.base.data());
-  for (size_t row = 0; row < kRows; row++) {
-    float peak = base[row];
-    for (size_t lane = row; lane < Isa::kLanes; lane += kRows)
+template <class Isa>
+void raiseBase(Band& band, size_t rows, Vec<Isa> peaks, size_t dim) {
+  const size_t slots = slotsOf(rows);
+  const Vec<Isa> base = load<Isa>(band.base.data());
+  for (size_t slot = 0; slot < slots; slot++) {
+    float peak = base[slot];
+    for (size_t lane = slot; lane < Isa::kLanes; lane += slots)
       peak = peaks[lane] > peak ? peaks[lane] : peak;
-    for (size_t lane = row; lane < Isa::kLanes; lane += kRows) softmax.base[lane] = peak;
+    for (size_t lane = slot; lane < Isa::kLanes; lane += slots) band.base[lane] = peak;
   }
-  const Vec<Isa> decay = powerOfTwo<Isa>(base - load<Isa>(softmax.base.data()));
-  vectorAt<Isa>(softmax.total.data()) *= decay;
-  for (size_t i = 0; i < dim * kRows / Isa::kLanes; i++) {
-    vectorAt<Isa>(sums + i * Isa::kLanes) *= decay[i % kRows];
+  const Vec<Isa> decay = powerOfTwo<Isa>(base - load<Isa>(band.base.data()));
+  vectorAt<Isa>(band.total.data()) *= decay;
+  for (size_t row = 0; row < rows; row++) {
+    for (size_t d = 0; d < dim; d += Isa::kLanes)
+      vectorAt<Isa>(band.sums + d * rows + row * Isa::kLanes) *= decay[row];
   }
 }
 
 template <class Isa, size_t kRows>
-void weighBand(float* scores, uint32_t tokens, BandSoftmax& softmax, float* sums, uint32_t dim) {
+void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
   // Scores may pass the base by this much, which makes raising it rare and costs no precision.
   constexpr float kHeadroom = 6;
-  const size_t count = tokens * kRows;
-  store<Isa>(scores + count, splat<Isa>(-kInfinity));
+  const size_t count = tokens * slotsOf(kRows);
+  for (Band& band : bands) {
+    float* scores = band.scores[0].data();
+    store<Isa>(scores + count, splat<Isa>(-kInfinity));
+    Vec<Isa> peaks = splat<Isa>(-kInfinity);
+    for (size_t i = 0; i < count; i += Isa::kLanes) peaks = Isa::max(load<Isa>(scores + i), peaks);
+    if (Isa::largest(peaks - load<Isa>(band.base.data())) > kHeadroom)
+      raiseBase<Isa>(band, kRows, peaks, dim);
 
-  Vec<Isa> peaks = splat<Isa>(-kInfinity);
-  for (size_t i = 0; i < count; i += Isa::kLanes) peaks = Isa::max(load<Isa>(scores + i), peaks);
-  if (Isa::largest(peaks - load<Isa>(softmax.base.data())) > kHeadroom) {
-    raiseBase<Isa, kRows>(peaks, softmax, sums, dim);
+    const Vec<Isa> base = load<Isa>(band.base.data());
+    Vec<Isa> total = {};
+    for (size_t i = 0; i < count; i += Isa::kLanes) {
+      const Vec<Isa> weights = powerOfTwo<Isa>(load<Isa>(scores + i) - base);
+      store<Isa>(scores + i, weights);
+      total += weights;
+    }
+    vectorAt<Isa>(band.total.data()) += total;
   }
-
-  const Vec<Isa> base = load<Isa>(softmax.base.data());
-  Vec<Isa> total = {};
-  for (size_t i = 0; i < count; i += Isa::kLanes) {
-    const Vec<Isa> weights = powerOfTwo<Isa>(load<Isa>(scores + i) - base);
-    store<Isa>(scores + i, weights);
-    total += weights;
-  }
-  vectorAt<Isa>(softmax.total.data()) += total;
 }
 
 }  // namespace metalkv::cpu

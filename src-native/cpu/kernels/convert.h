@@ -6,17 +6,27 @@
 namespace metalkv::cpu {
 
 template <class Isa, DType kFrom, DType kTo>
-void convertRun(const std::byte* source, std::byte* target, uint64_t count) {
+METALKV_INLINE void convertRun(const std::byte* source, std::byte* target, uint64_t count) {
   for (; count >= Isa::kLanes; count -= Isa::kLanes) {
     storeFloats<Isa, kTo>(target, loadFloats<Isa, kFrom>(source));
     source += Decoder<Isa, kFrom>::kBytes;
     target += Decoder<Isa, kTo>::kBytes;
   }
-  if (count == 0) return;
-  std::byte rest[sizeof(Vec<Isa>)] = {};
-  std::memcpy(rest, source, count * bytesOf(kFrom));
-  storeFloats<Isa, kTo>(rest, loadFloats<Isa, kFrom>(rest));
-  std::memcpy(target, rest, count * bytesOf(kTo));
+  for (size_t i = 0; i < count; i++) {
+    std::byte one[sizeof(Vec<Isa>)] = {};
+    std::memcpy(one, source + i * bytesOf(kFrom), bytesOf(kFrom));
+    storeFloats<Isa, kTo>(one, loadFloats<Isa, kFrom>(one));
+    std::memcpy(target + i * bytesOf(kTo), one, bytesOf(kTo));
+  }
+}
+
+template <class Isa, DType kFrom>
+void widen(std::span<const std::byte* const> tokens, size_t offset, size_t count, float* target,
+           size_t stride) {
+  for (const std::byte* token : tokens) {
+    convertRun<Isa, kFrom, DType::F32>(token + offset, reinterpret_cast<std::byte*>(target), count);
+    target += stride;
+  }
 }
 
 // NaN and tiny values become +0, and the rest are clamped to the limit.

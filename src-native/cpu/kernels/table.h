@@ -9,13 +9,13 @@ namespace metalkv::cpu {
 
 template <class Isa, size_t kRows>
 constexpr BandKernels kBandKernels = {
-    .score = {scoreBand<Isa, DType::F32, kRows>, scoreBand<Isa, DType::F16, kRows>,
-              scoreBand<Isa, DType::BF16, kRows>, nullptr, scoreBand<Isa, DType::Q8, kRows>,
-              scoreBand<Isa, DType::Q4, kRows>},
-    .gather = {gatherBand<Isa, DType::F32, kRows>, gatherBand<Isa, DType::F16, kRows>,
-               gatherBand<Isa, DType::BF16, kRows>, nullptr, gatherBand<Isa, DType::Q8, kRows>,
-               gatherBand<Isa, DType::Q4, kRows>},
-    .weigh = weighBand<Isa, kRows>,
+    .score = {scoreBands<Isa, DType::F32, kRows>, scoreBands<Isa, DType::F16, kRows>,
+              scoreBands<Isa, DType::BF16, kRows>, nullptr, scoreBands<Isa, DType::Q8, kRows>,
+              scoreBands<Isa, DType::Q4, kRows>},
+    .gather = {gatherBands<Isa, DType::F32, kRows>, gatherBands<Isa, DType::F16, kRows>,
+               gatherBands<Isa, DType::BF16, kRows>, nullptr, gatherBands<Isa, DType::Q8, kRows>,
+               gatherBands<Isa, DType::Q4, kRows>},
+    .weigh = weighBands<Isa, kRows>,
 };
 
 template <class Isa>
@@ -31,16 +31,19 @@ constexpr Kernels kKernels = {
         {convertRun<Isa, DType::BF16, DType::F32>, convertRun<Isa, DType::BF16, DType::F16>,
          nullptr},
     }},
+    .widen = {widen<Isa, DType::F32>, widen<Isa, DType::F16>, widen<Isa, DType::BF16>},
     .quantize = quantize<Isa>,
     .dequantize = dequantize<Isa>,
     .softcap = softcap<Isa>,
-    .bands = {kBandKernels<Isa, 1>, kBandKernels<Isa, 2>, kBandKernels<Isa, kBandRows>},
+    .bands = {kBandKernels<Isa, 1>, kBandKernels<Isa, 2>, kBandKernels<Isa, 3>,
+              kBandKernels<Isa, 4>},
     .tile =
         {
             .score = scoreTile<Isa>,
             .weigh = weighTile<Isa>,
             .gather = gatherTile<Isa>,
             .addRectified = addRectified<Isa>,
+            .isFinite = isFinite<Isa>,
             .transpose = transpose<Isa>,
         },
 };

@@ -12,7 +12,7 @@ constexpr size_t kTileRows = Isa::kTileWidth * Isa::kLanes;
 enum class Product : uint8_t {
   Scores,  // result[token] = the sum over d of matrix[token][d] * tile[d]
   Values,  // result[d] = result[d] * decay + the sum over tokens of matrix[token][d] * tile[token]
-  MaskedValues,  // the same, but a weight of 0 hides even a value that is not finite
+  GuardedValues,  // the same, but a weight of 0 hides even a value that is not finite
 };
 
 // `kHeight` lines of the result from line `first`, held in registers from start to end.
@@ -33,7 +33,7 @@ METALKV_INLINE void multiplyLines(const Matrix& matrix, size_t first, const floa
     for (size_t i = 0; i < kHeight * kWidth; i++) {
       const Vec<Isa> rows = load<Isa>(tile + i % kWidth * Isa::kLanes);
       const Vec<Isa> sum = Isa::mulAdd(rows, splat<Isa>(factors[i / kWidth * lineStride]), sums[i]);
-      if constexpr (kProduct == Product::MaskedValues) {
+      if constexpr (kProduct == Product::GuardedValues) {
         sums[i] = rows == 0 ? sums[i] : sum;
       } else {
         sums[i] = sum;
@@ -54,32 +54,64 @@ METALKV_INLINE void multiplyLines(const Matrix& matrix, size_t first, const floa
   }
 }
 
-template <class Isa, Product kProduct, size_t kHeight = Isa::kTileHeight>
-void multiply(const Matrix& matrix, const float* tile, const float* decay, float* result,
-              size_t first = 0) {
-  const size_t lines = kProduct == Product::Scores ? matrix.tokens : matrix.dim;
-  for (; first + kHeight <= lines; first += kHeight) {
+// The lines from `first` on, in ever smaller steps.
+template <class Isa, Product kProduct, size_t kHeight>
+METALKV_INLINE void multiplyRest(const Matrix& matrix, size_t first, size_t lines,
+                                 const float* tile, const float* decay, float* result) {
+  for (; first + kHeight <= lines; first += kHeight)
     multiplyLines<Isa, kProduct, kHeight>(matrix, first, tile, decay, result);
+  if constexpr (kHeight > 1)
+    multiplyRest<Isa, kProduct, kHeight / 2>(matrix, first, lines, tile, decay, result);
+}
+
+template <class Isa, Product kProduct, size_t kHeight>
+void multiply(const Matrix& matrix, const float* tile, const float* decay, float* result,
+              const Wanted& wanted) {
+  const size_t lines = kProduct == Product::Scores ? matrix.tokens : matrix.dim;
+  const size_t steps = lines / kHeight;
+  const size_t tokensPerStep = divideUp(wanted.tokens.size(), std::max<size_t>(steps, 1));
+  for (size_t step = 0, token = 0; step < steps; step++) {
+    for (; token < std::min((step + 1) * tokensPerStep, wanted.tokens.size()); token++) {
+      const std::byte* piece = wanted.tokens[token] + wanted.offset;
+      for (size_t at = 0; at < wanted.bytes; at += 64) __builtin_prefetch(piece + at, 0, 2);
+    }
+    multiplyLines<Isa, kProduct, kHeight>(matrix, step * kHeight, tile, decay, result);
   }
-  if constexpr (kHeight > 1) {
-    if (first < lines)
-      multiply<Isa, kProduct, (kHeight > 4 ? 4 : kHeight / 2)>(matrix, tile, decay, result, first);
-  }
+  multiplyRest<Isa, kProduct, (kHeight > 4 ? 4 : 1)>(matrix, steps * kHeight, lines, tile, decay,
+                                                     result);
 }
 
 template <class Isa>
-void scoreTile(const Matrix& keys, const float* queries, float* scores) {
-  multiply<Isa, Product::Scores>(keys, queries, nullptr, scores);
+void scoreTile(const Matrix& keys, const float* queries, float* scores, const Wanted& wanted) {
+  multiply<Isa, Product::Scores, Isa::kTileHeight>(keys, queries, nullptr, scores, wanted);
 }
 
 template <class Isa>
-void gatherTile(const Matrix& values, const float* weights, const float* decay, bool masked,
-                float* sums) {
-  if (masked) {
-    multiply<Isa, Product::MaskedValues, 4>(values, weights, decay, sums);
+void gatherTile(const Matrix& values, const float* weights, const float* decay, bool guarded,
+                float* sums, const Wanted& wanted) {
+  if (guarded) {
+    multiply<Isa, Product::GuardedValues, 2>(values, weights, decay, sums, wanted);
   } else {
-    multiply<Isa, Product::Values>(values, weights, decay, sums);
+    multiply<Isa, Product::Values, Isa::kTileHeight>(values, weights, decay, sums, wanted);
   }
+}
+
+template <class Isa>
+bool isFinite(const Matrix& values) {
+  // Only infinity and NaN times 0 are not 0.
+  Vec<Isa> zeros = {};
+  float zero = 0;
+  for (size_t t = 0; t < values.tokens; t++) {
+    const float* line = values.data + t * values.stride;
+    Vec<Isa> products = {};
+    size_t d = 0;
+    for (; d + Isa::kLanes <= values.dim; d += Isa::kLanes)
+      products = Isa::mulAdd(load<Isa>(line + d), Vec<Isa>{}, products);
+    for (; d < values.dim; d++) zero += line[d] * 0;
+    zeros += products;
+  }
+  for (size_t lane = 0; lane < Isa::kLanes; lane++) zero += zeros[lane];
+  return zero == 0;
 }
 
 template <class Isa>
@@ -144,10 +176,39 @@ void addRectified(const float* scores, uint32_t tokens, const float* weights, ui
 }
 
 template <class Isa>
-void transpose(const float* source, uint32_t sourceStride, uint32_t rows, uint32_t columns,
-               float factor, float* target, uint32_t targetStride) {
+METALKV_INLINE void transposeSquare(const float* source, size_t sourceStride, float factor,
+                                    float* target, size_t targetStride) {
+  constexpr size_t kSize = Isa::kLanes;
+  Vec<Isa> lines[kSize];
+  METALKV_UNROLL
+  for (size_t i = 0; i < kSize; i++) lines[i] = load<Isa>(source + i * sourceStride) * factor;
+
+  // Each round moves one bit of a value's line number into its lane number, and one bit back.
+  METALKV_UNROLL
+  for (int round = 0; round < __builtin_ctz(kSize); round++) {
+    Vec<Isa> zipped[kSize];
+    METALKV_UNROLL
+    for (size_t i = 0; i < kSize / 2; i++) Isa::zip(lines[i], lines[i + kSize / 2], &zipped[2 * i]);
+    METALKV_UNROLL
+    for (size_t i = 0; i < kSize; i++) lines[i] = zipped[i];
+  }
+  METALKV_UNROLL
+  for (size_t i = 0; i < kSize; i++) store<Isa>(target + i * targetStride, lines[i]);
+}
+
+template <class Isa>
+void transpose(const float* source, size_t sourceStride, size_t rows, size_t columns, float factor,
+               float* target, size_t targetStride) {
+  const size_t wholeRows = rows / Isa::kLanes * Isa::kLanes;
+  const size_t wholeColumns = columns / Isa::kLanes * Isa::kLanes;
+  for (size_t row = 0; row < wholeRows; row += Isa::kLanes) {
+    for (size_t column = 0; column < wholeColumns; column += Isa::kLanes) {
+      transposeSquare<Isa>(source + row * sourceStride + column, sourceStride, factor,
+                           target + column * targetStride + row, targetStride);
+    }
+  }
   for (size_t row = 0; row < rows; row++) {
-    for (size_t column = 0; column < columns; column++) {
+    for (size_t column = row < wholeRows ? wholeColumns : 0; column < columns; column++) {
       target[column * targetStride + row] = source[row * sourceStride + column] * factor;
     }
   }
