@@ -1,0 +1,110 @@
+// The kernels that store, fetch and copy must give the very bytes that the CPU backend gives.
+
+import { HiddenCache, KVCache } from 'metal-kv';
+import { seeded } from '../support/values';
+import { appendFromDevice, describeMetal, filledCache, KiB } from './harness';
+
+const FLOATS = ['f32', 'f16', 'bf16'];
+
+/** Every 16-bit pattern; or as f32, each top half with low bits around the ties of f16 and bf16. */
+function patterns(dtype) {
+  if (dtype !== 'f32') return Uint16Array.from({ length: 65536 }, (_, bits) => bits);
+  const lows = [0, 0xfff, 0x1000, 0x1001, 0x3000, 0x8000, 0x8001];
+  const bits = Uint32Array.from(
+    { length: 65536 * lows.length },
+    (_, i) => (i << 16) | lows[i >>> 16],
+  );
+  return new Float32Array(bits.buffer);
+}
+
+/** Groups of 32 values, each of its own magnitude, some level and some with special values. */
+function awkwardGroups(count) {
+  const random = seeded(3);
+  const specials = [NaN, Infinity, -Infinity, -0, 1e-45, -(2 ** -100), 65520, -3e38];
+  const data = new Float32Array(32 * count);
+  for (let group = 0; group < count; group++) {
+    const magnitude = 2 ** (group % 2 ? random() * 260 - 135 : random() * 50 - 30);
+    const [offset, spread] = [group % 3 ? 0 : magnitude * 9, group % 11 ? magnitude : 0];
+    for (let i = 0; i < 32; i++) data[32 * group + i] = offset + spread * (random() * 2 - 1);
+    if (group % 5 === 0) data[32 * group + (group % 32)] = specials[(group / 5) % specials.length];
+  }
+  return data;
+}
+
+function bytesOf(tensor) {
+  using owned = tensor;
+  const raw = new (owned.dtype === 'f32' ? Float32Array : Uint16Array)(
+    owned.shape.reduce((count, size) => count * size),
+  );
+  return Buffer.from(owned.readInto(raw).buffer);
+}
+
+function fetchedBytes(cache, options = {}) {
+  const { keys, values } = cache.fetch(options);
+  return Buffer.concat([bytesOf(keys), bytesOf(values)]);
+}
+
+describeMetal('moves on Metal and on the CPU', (open) => {
+  function expectSameBytes(run, options = {}) {
+    const [metal, cpu] = ['metal', 'cpu'].map((backend) => run(open(options, backend)));
+    expect(metal.length).toBe(cpu.length);
+    expect(metal.findIndex((byte, i) => byte !== cpu[i])).toBe(-1);
+  }
+
+  const pairs = FLOATS.flatMap((from) => FLOATS.map((to) => [from, to]));
+  test.each(pairs)('convert %s to %s alike', (from, dtype) => {
+    const data = patterns(from);
+    expectSameBytes((device) => {
+      using cache = new HiddenCache(device, { width: 4096, dtype });
+      appendFromDevice(device, cache, [
+        { data, shape: [1, data.length / 4096, 4096], dtype: from },
+      ]);
+      return bytesOf(cache.fetch().hidden);
+    });
+  });
+
+  const formats = FLOATS.flatMap((scaleDtype) => [32, 128].map((size) => [scaleDtype, size]));
+  test.each(formats)('quantize alike with %s scales for %i values', (scaleDtype, groupSize) => {
+    const [maxTokens, kvHeads, headDim] = [200, 3, 128];
+    const data = awkwardGroups((maxTokens * kvHeads * headDim) / 32);
+    const options = { kvHeads, headDim, dtype: 'q8', valueDtype: 'q4', scaleDtype, groupSize };
+    expectSameBytes((device) => {
+      using cache = new KVCache(device, { ...options, contiguous: true, maxTokens });
+      appendFromDevice(device, cache, Array(2).fill({ data, shape: [1, maxTokens, 3, headDim] }));
+      const stored = cache.locate(0).buffer.readInto(new Uint8Array(cache.byteLength));
+      return Buffer.concat([stored, fetchedBytes(cache)]);
+    });
+  });
+
+  test.each(['BTHD', 'BHTD'])('pad rows alike in %s, over more buffers than slots', (layout) => {
+    const lengths = Array.from({ length: 60 }, (_, row) => row % 9);
+    const options = { kvHeads: 3, headDim: 5, valueDim: 2, contiguous: true, maxTokens: 12 };
+    expectSameBytes((device) => {
+      using cache = filledCache(device, options, lengths);
+      const data = Float32Array.from({ length: 60 * 2 * 3 * 5 }, (_, i) => i);
+      appendFromDevice(device, cache, [
+        { data, shape: [60, 2, 3, 5] },
+        { data: data.subarray(0, 720), shape: [60, 2, 3, 2] },
+      ]);
+      using copy = cache.fork();
+      return fetchedBytes(copy, { layout });
+    });
+  });
+
+  test('fetch more pages alike than one table holds', () => {
+    const fetchAll = (device) => {
+      using cache = filledCache(device, { kvHeads: 1, headDim: 3 }, [400, 90]);
+      return fetchedBytes(cache);
+    };
+    expectSameBytes(fetchAll, { pageTokens: 1, memoryLimit: 256 * KiB });
+  });
+
+  test('copy a large row alike', () => {
+    const options = { kvHeads: 1, headDim: 129, contiguous: true, maxTokens: 701 };
+    expectSameBytes((device) => {
+      using cache = filledCache(device, options, [699]);
+      using copy = cache.fork();
+      return fetchedBytes(copy);
+    });
+  });
+});
