@@ -130,7 +130,7 @@ kernel void kv_topk_choose(constant TopKParams& params [[buffer(kParamsIndex)]],
 }
 
 // A thread places one chosen candidate by counting those that beat it. That is k * k comparisons,
-// but with no barrier, and fewer than the products that scored them.
+// but it needs no barrier, and for any usual k it costs less than the scoring did.
 kernel void kv_topk_order(SLOT_ARGUMENTS,  // out [rows, columns, k]
                           constant TopKParams& params [[buffer(kParamsIndex)]],
                           const device TopKTask* tasks [[buffer(kTasksIndex)]],  // [queries]

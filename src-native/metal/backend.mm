@@ -100,7 +100,7 @@ class MetalBackend final : public Backend {
       const auto expect = [](bool holds, const std::string& what) {
         if (!holds) throw Error("ERR_INVALID_ARGUMENT", "Expected an MTLBuffer " + what);
       };
-      expect(buffer != nil && buffer.device == device_, "of this device");
+      expect(buffer != nil && buffer.device.registryID == device_.registryID, "of this device");
       expect(buffer.storageMode == MTLStorageModeShared, "in shared storage");
       // Nothing else would order the engine's encoders with ours.
       expect(buffer.hazardTrackingMode != MTLHazardTrackingModeUntracked, "with hazard tracking");

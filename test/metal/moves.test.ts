@@ -1,8 +1,8 @@
 // The kernels that store, fetch and copy must give the very bytes that the CPU backend gives.
 
 import { HiddenCache, KVCache } from 'metal-kv';
-import { seeded } from '../support/values';
-import { appendFromDevice, describeMetal, filledCache, KiB } from './harness';
+import { seeded, take } from '../support/values';
+import { appendFromDevice, describeMetal, describeSimulated, filledCache, KiB } from './harness';
 
 const FLOATS = ['f32', 'f16', 'bf16'];
 
@@ -106,5 +106,20 @@ describeMetal('moves on Metal and on the CPU', (open) => {
       using copy = cache.fork();
       return fetchedBytes(copy);
     });
+  });
+});
+
+// The simulator backs only the memory that is touched, which a Mac with little of it might not.
+describeSimulated('kernels', (open) => {
+  test('reach values that lie past 4 GiB', () => {
+    const options = { kvHeads: 1, headDim: 4096, valueDim: 4, dtype: 'f32', contiguous: true };
+    const device = open({ memoryLimit: 5 * 2 ** 30 });
+    using cache = new KVCache(device, { ...options, maxTokens: 2 ** 18 + 1 });
+    const keys = { data: new Float32Array(4096).fill(1), shape: [1, 1, 1, 4096] };
+    appendFromDevice(device, cache, [keys, { data: Float32Array.of(5, 6, 7, 8), shape: [1, 1, 1, 4] }]);
+    const { buffer, valueOffset } = cache.locate(0);
+    expect(valueOffset).toBeGreaterThan(2 ** 32);
+    expect([...buffer.readInto(new Float32Array(4), valueOffset)]).toEqual([5, 6, 7, 8]);
+    expect(take(cache.attend(keys))).toEqual([5, 6, 7, 8]);
   });
 });
