@@ -121,8 +121,9 @@ kernel void kv_attend_tile(
       uint4(task.position) + (uint4(ownVector) + uint4(0, 1, 2, 3)) / uint4(groupSize);
 
   Softmax state = emptySoftmax();
+  // Each is touched once a block, so they may stay on the stack and leave the registers free.
   float4 sums[kMaxValueChunks][4];
-  UNROLL for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
+  for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
     UNROLL for (uint v = 0; v < 4; ++v) sums[chunk][v] = float4(0.0f);
   }
 
@@ -162,7 +163,7 @@ kernel void kv_attend_tile(
 
     const HeadVector value =
         cachedVector(token.planes[valuePlane], params.planes[valuePlane], valuePlane, kvHead);
-    UNROLL for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
+    for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
       const uint offset = firstValue + chunk * kTileChunk;
       if (offset < valueDim) {
         if (chunk > 0) meet();
@@ -176,8 +177,8 @@ kernel void kv_attend_tile(
   }
 
   state.total = sumAcross(lanes, state.total, 1, kTileTeam);
-  UNROLL for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
-    UNROLL for (uint v = 0; v < 4; ++v) {
+  for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
+    for (uint v = 0; v < 4; ++v) {
       const uint own = ownVector + v;
       const Result result = {own / groupSize * params.heads + kvHead * groupSize + own % groupSize,
                              firstValue + chunk * kTileChunk + 4 * block.lane, state.peak[v],

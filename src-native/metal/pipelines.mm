@@ -7,6 +7,15 @@
 #include "shader-source.h"
 
 namespace metalkv::mtl {
+namespace {
+
+NSString* toNSString(const char* utf8) {
+  NSString* text = [NSString stringWithUTF8String:utf8];
+  if (text == nil) throw Error("ERR_DEVICE", "The embedded shaders are not valid UTF-8");
+  return text;
+}
+
+}  // namespace
 
 Pipelines::Pipelines(id<MTLDevice> device) : device_(device) {
   MTLCompileOptions* options = [[MTLCompileOptions alloc] init];
@@ -15,8 +24,7 @@ Pipelines::Pipelines(id<MTLDevice> device) : device_(device) {
   options.fastMathEnabled = NO;
 
   NSError* error = nil;
-  NSString* source = [NSString stringWithUTF8String:kShaderSource];
-  library_ = [device newLibraryWithSource:source options:options error:&error];
+  library_ = [device newLibraryWithSource:toNSString(kShaderSource) options:options error:&error];
   if (library_ == nil) {
     throw Error("ERR_DEVICE", "Metal could not compile the shaders: " + describe(error));
   }
@@ -50,7 +58,7 @@ Pipeline Pipelines::make(const char* kernel, const Constants& constants) const {
   }
 
   NSError* error = nil;
-  NSString* name = [NSString stringWithUTF8String:kernel];
+  NSString* name = toNSString(kernel);
   id<MTLFunction> function = [library_ newFunctionWithName:name constantValues:values error:&error];
   if (function == nil) throw refusal(describe(error));
 

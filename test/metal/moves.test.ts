@@ -116,7 +116,10 @@ describeSimulated('kernels', (open) => {
     const device = open({ memoryLimit: 5 * 2 ** 30 });
     using cache = new KVCache(device, { ...options, maxTokens: 2 ** 18 + 1 });
     const keys = { data: new Float32Array(4096).fill(1), shape: [1, 1, 1, 4096] };
-    appendFromDevice(device, cache, [keys, { data: Float32Array.of(5, 6, 7, 8), shape: [1, 1, 1, 4] }]);
+    appendFromDevice(device, cache, [
+      keys,
+      { data: Float32Array.of(5, 6, 7, 8), shape: [1, 1, 1, 4] },
+    ]);
     const { buffer, valueOffset } = cache.locate(0);
     expect(valueOffset).toBeGreaterThan(2 ** 32);
     expect([...buffer.readInto(new Float32Array(4), valueOffset)]).toEqual([5, 6, 7, 8]);

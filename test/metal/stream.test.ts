@@ -61,12 +61,15 @@ describeSimulated('command buffers', (open) => {
   test('may be committed far faster than they run', async () => {
     const device = open();
     const { cache, token } = workOn(device);
+    const before = device.stats().commandBuffers;
     const waits = Array.from({ length: 200 }, () => {
       cache.append(token, token);
       return device.finished();
     });
     await Promise.all(waits);
-    expect(take(cache.attend(token))).toEqual([1, 2, 3, 4]);
+    expect(device.stats().commandBuffers - before).toBe(200);
+    const { keys, values } = cache.fetch();
+    expect([...take(keys), ...take(values)]).toEqual(Array(400).fill([1, 2, 3, 4]).flat());
     cache.dispose();
     token.dispose();
   });
