@@ -3,7 +3,7 @@ module.exports = {
   roots: ['<rootDir>/test'],
   testMatch: ['**/*.test.ts'],
   // These need a download or a packed tarball, and have commands of their own.
-  testPathIgnorePatterns: ['/node_modules/', '/test/models/', '/test/install/'],
+  testPathIgnorePatterns: ['/node_modules/', '/test/models/', '/test/server/', '/test/install/'],
   transform: { '\\.ts$': ['ts-jest', { diagnostics: false }] },
   moduleNameMapper: {
     '^metal-kv$': '<rootDir>/lib/index.ts',

@@ -33,6 +33,7 @@ export {
 } from './caches/recurrent-cache';
 export { Snapshot } from './caches/snapshot';
 export type { AppendInput, Fetched, FetchOptions, MaskOptions } from './caches/token-cache';
+export type { FromConfigOptions } from './config/layers';
 export type { DeviceBuffer } from './device/buffer';
 export type { Backend } from './device/context';
 export {

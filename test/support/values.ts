@@ -49,3 +49,9 @@ export function expectError(call, code, message = /./) {
   expect(thrown).toBeInstanceOf(MetalKVError);
   expect(thrown).toMatchObject({ code, message: expect.stringMatching(message) });
 }
+
+/** Like `expectError`, for a promise. */
+export async function expectRejection(promise, code, message = /./) {
+  await expect(promise).rejects.toBeInstanceOf(MetalKVError);
+  await expect(promise).rejects.toMatchObject({ code, message: expect.stringMatching(message) });
+}

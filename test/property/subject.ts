@@ -1,0 +1,201 @@
+// A real cache beside its naive twin: how to append to both, and how to compare them.
+
+import { attendHead, attendToken, chunks, stored } from '../support/reference';
+import { exactInput, expectError, maxError, sizeOf, take } from '../support/values';
+import { layersOf } from './kinds';
+import { NaiveLayer } from './naive-layer';
+
+const range = (count) => Array.from({ length: count }, (_, i) => i);
+
+/** `[batch, a, b, dim]` with its two middle axes swapped. */
+function transpose(values, [, a, b, dim]) {
+  return chunks(values, a * b * dim).flatMap((row) => {
+    const vectors = chunks(row, dim);
+    return range(b).flatMap((j) => range(a).flatMap((i) => vectors[i * b + j]));
+  });
+}
+
+export class Subject {
+  inRound = false;
+  /** `{ start, offsets, captures }` while snapshots are scheduled. */
+  schedule = null;
+
+  constructor(cache, twins, dice) {
+    Object.assign(this, { cache, twins, dice });
+  }
+
+  get lengths() {
+    return this.twins[0].rows.map((row) => row.tokens.length);
+  }
+
+  get offset() {
+    return Math.max(0, ...this.lengths);
+  }
+
+  setBatch(size) {
+    for (const twin of this.twins) twin.rows = range(size).map(() => NaiveLayer.newRow());
+  }
+
+  /** The same values in one of the forms that a cache takes. */
+  disguise(input, stack) {
+    const { dice, cache } = this;
+    let { data, shape } = input;
+    const layout = shape.length === 4 && dice.chance(0.3) ? 'BHTD' : 'BTHD';
+    if (layout === 'BHTD') {
+      data = Float32Array.from(transpose(data, shape));
+      shape = [shape[0], shape[2], shape[1], shape[3]];
+    }
+    if (dice.chance(0.5)) return { data, shape, layout };
+    stack.push(cache.device.tensor(data, shape, dice.pick(['f32', 'f16', 'bf16'])));
+    return { data: stack.at(-1), layout };
+  }
+
+  /** Appends `columns`, of which row r takes `real[r]`, as `[first, end)`. */
+  append(columns, real = this.lengths.map(() => [0, columns])) {
+    const withIntermediates = this.dice.chance(0.6);
+    layersOf(this.cache).forEach((layer, index) => {
+      const twin = this.twins[index];
+      const { planes, options } = twin.kind;
+      const inputs = planes.map(({ shape }) =>
+        exactInput([real.length, columns, ...shape], this.dice.next),
+      );
+      const vectors = inputs.map(({ data }, p) => chunks(data, sizeOf(planes[p].shape)));
+      const tokenAt = (row, column) =>
+        planes.map(({ dtype }, p) => stored(vectors[p][row * columns + column], dtype, options));
+
+      const tensors = [];
+      if (twin.recurrent) {
+        // The last state of a row is the one after its own last token.
+        const statesAt = (columnOf) =>
+          planes.map(({ shape }, p) => ({
+            data: real.flatMap((_, row) => vectors[p][row * columns + columnOf(row)]),
+            shape: [real.length, ...shape],
+          }));
+        const intermediates = range(withIntermediates ? columns - 1 : 0).map((column) => ({
+          tokens: column + 1,
+          states: statesAt(() => column),
+        }));
+        layer.update(
+          statesAt((row) => Math.max(0, real[row][1] - 1)),
+          columns,
+          { intermediates },
+        );
+      } else {
+        layer.append(...inputs.map((input) => this.disguise(input, tensors)));
+      }
+      for (const tensor of tensors) tensor.dispose();
+
+      twin.rows.forEach((row, r) => {
+        const [first, end] = real[r];
+        const known = (column) => !twin.recurrent || withIntermediates || column === end - 1;
+        const tokens = range(end - first).map((i) =>
+          known(first + i) ? tokenAt(r, first + i) : undefined,
+        );
+        this.captureScheduled(index, row.tokens, tokens);
+        twin.append(row, tokens, this.inRound);
+      });
+    });
+  }
+
+  captureScheduled(index, before, added) {
+    const { start, offsets = [], captures } = this.schedule ?? {};
+    offsets.forEach((offset, i) => {
+      const from = i > 0 ? offsets[i - 1] : start;
+      if (offset <= Math.max(from, before.length) || offset > before.length + added.length) return;
+      captures[i][index] ??= this.twins[index].capture([...before, ...added], from, offset);
+    });
+  }
+
+  expectCounters() {
+    const { cache, lengths, offset } = this;
+    const leftPad = lengths.map((length) => offset - length);
+    expect([cache.rowOffsets, cache.leftPad, cache.offset]).toEqual([lengths, leftPad, offset]);
+  }
+
+  /** Compares all that the last `queries` columns see. Row r has `real[r]` of them. */
+  expectView(queries, real = this.lengths.map((n) => [Math.max(0, queries - n), queries])) {
+    layersOf(this.cache).forEach((layer, index) => {
+      const twin = this.twins[index];
+      if (twin.recurrent) return this.expectStates(layer, twin);
+      const positions = twin.rows.map(({ tokens: { length } }, r) =>
+        twin.seenBy(length - Math.max(1, real[r][1] - real[r][0]), length - 1),
+      );
+      const rows = twin.rows.map((row, r) => twin.read(row, positions[r]));
+      if (rows.includes(null))
+        return expectError(() => layer.fetch({ queries }), 'ERR_OUT_OF_RANGE');
+      this.expectFetch(layer, twin, rows, queries);
+
+      // For each row and query, which of the row's positions it sees; null for padding.
+      const seen = twin.rows.map(({ tokens: { length } }, r) =>
+        range(queries).map((query) => {
+          if (query < real[r][0] || query >= real[r][1]) return null;
+          const position = length - (real[r][1] - query);
+          return positions[r].map((at) => twin.seenBy(position, position).includes(at));
+        }),
+      );
+      this.expectMask(layer, seen, queries);
+      if (twin.kind.name !== 'hidden') this.expectAttention(layer, twin, rows, seen);
+    });
+  }
+
+  expectStates(layer, { rows, kind }) {
+    using fetched = layer.fetch();
+    expect(fetched.states.map(take)).toEqual(
+      kind.planes.map(({ shape }, p) =>
+        rows.flatMap(({ tokens }) => tokens.at(-1)?.[p] ?? new Array(sizeOf(shape)).fill(0)),
+      ),
+    );
+  }
+
+  expectFetch(layer, { kind }, rows, queries) {
+    const layout = this.dice.pick(['BTHD', 'BHTD']);
+    const width = Math.max(...rows.map((row) => row.length));
+    using fetched = layer.fetch({ queries, layout });
+    expect(fetched.leftPad).toEqual(rows.map((row) => width - row.length));
+    kind.planes.forEach(({ name, shape }, p) => {
+      const padding = (row) => new Array((width - row.length) * sizeOf(shape)).fill(0);
+      const values = rows.flatMap((row) => [...padding(row), ...row.flatMap((token) => token[p])]);
+      const headMajor = layout === 'BHTD' && shape.length === 2;
+      const expected = headMajor ? transpose(values, [rows.length, width, ...shape]) : values;
+      expect(maxError(take(fetched[name]), expected)).toBe(0);
+    });
+  }
+
+  expectMask(layer, seen, queries) {
+    const { data, shape } = layer.makeMask(queries);
+    const lines = chunks(data, shape[2]);
+    seen.flat().forEach((visible, i) => {
+      const line = lines[i].join('');
+      if (visible) expect(line).toBe(visible.map(Number).join('').padStart(shape[2], '0'));
+      else expect(line.replaceAll('0', '')).toBe('1');
+    });
+  }
+
+  expectAttention(layer, { kind: { name, options } }, rows, seen) {
+    const { dice } = this;
+    const heads = (options.kvHeads ?? 1) * dice.int(1, 3);
+    const dims = name === 'kv' ? [options.headDim] : [options.kvLoraRank, options.ropeHeadDim];
+    const inputs = dims.map((dim) =>
+      exactInput([rows.length, seen[0].length, heads, dim], dice.next),
+    );
+    const queries = inputs.map(({ data }, i) => chunks(data, heads * dims[i]));
+    const expected = seen.flatMap((row, r) =>
+      row.flatMap((visible, query) => {
+        if (!visible) return new Array(heads * (options.valueDim ?? options.kvLoraRank)).fill(0);
+        const tokens = rows[r].filter((_, i) => visible[i]);
+        const [first, second] = [0, 1].map((p) => tokens.map((token) => token[p]));
+        const [own, rope] = queries.map((list) => list[r * row.length + query]);
+        if (name === 'kv') return attendToken(own, first, second, options);
+        const keys = first.map((latent, i) => [...latent, ...second[i]]);
+        return chunks(own, dims[0]).flatMap((head, h) =>
+          attendHead([...head, ...chunks(rope, dims[1])[h]], keys, first, { scale: 0.4 }),
+        );
+      }),
+    );
+    const tensors = [];
+    const given = inputs.map((input) => this.disguise(input, tensors));
+    const out = layer.attend(...given, name === 'mla' ? { scale: 0.4 } : {});
+    for (const tensor of tensors) tensor.dispose();
+    expect(maxError(take(out), expected)).toBeLessThan(1e-4);
+  }
+}
