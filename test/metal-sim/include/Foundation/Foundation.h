@@ -5,6 +5,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef __APPLE__
+// For scripts/apple: the open-source headers whose names and macros the real Foundation brings in.
+#include <AssertMacros.h>
+#include <MacTypes.h>
+#include <dispatch/dispatch.h>
+#include <objc/NSObject.h>
+#include <sys/param.h>
+#else
 typedef long NSInteger;
 typedef unsigned long NSUInteger;
 #if __OBJC_BOOL_IS_BOOL
@@ -16,6 +24,21 @@ typedef signed char BOOL;
 #define YES __objc_yes
 #define NO __objc_no
 #define nil nullptr
+
+@protocol NSObject
+@end
+
+__attribute__((objc_root_class))
+@interface NSObject <NSObject> {
+  Class isa;
+}
++ (instancetype)alloc;
++ (instancetype)new;
+- (instancetype)init;
+- (void)dealloc;
+@end
+#endif
+
 #define NS_RETURNS_RETAINED __attribute__((ns_returns_retained))
 #define NS_RETURNS_INNER_POINTER __attribute__((objc_returns_inner_pointer))
 
@@ -37,19 +60,6 @@ typedef struct {
   unsigned long* _Nullable mutationsPtr;
   unsigned long extra[5];
 } NSFastEnumerationState;
-
-@protocol NSObject
-@end
-
-__attribute__((objc_root_class))
-@interface NSObject<NSObject> {
-  Class isa;
-}
-+ (instancetype)alloc;
-+ (instancetype)new;
-- (instancetype)init;
-- (void)dealloc;
-@end
 
 @interface NSString : NSObject
 + (nullable instancetype)stringWithUTF8String:(const char*)text;
