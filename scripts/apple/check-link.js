@@ -87,7 +87,7 @@ runCheck(`the addon compiles and links for macOS 13 on ${machine}`, checkAddon, 
   [/unused variable/, () => checkSample('void f() { int x; }')],
   [/sys\/epoll.h' file not found/, () => checkSample('#include <sys/epoll.h>')],
   [
-    /introduced in macOS 13.3/,
+    /introduced in macOS 13\.4/,
     () => checkSample('#include <charconv>\nvoid f(char* s) { std::to_chars(s, s + 9, 1.0); }'),
   ],
   [/redefinition|typedef/, () => checkSample('#import <Metal/Metal.h>\nstruct Handle {};')],
