@@ -1,0 +1,88 @@
+// The tensors of a cache file: the header's checksum, each plane of each layer, their checksums.
+
+import { crc32 } from 'node:zlib';
+
+import { isQuantized } from '../../device/dtype';
+import type { LayerSpec } from '../../layer/spec';
+import { countPositions } from '../../storage/page';
+import { type Fill, heldBy } from '../contents';
+import { ELEMENT_TYPE_OF, type TensorShape } from '../safetensors';
+import { refusal, type Source } from '../source';
+import { type Batch, batchesOf, bytesOfSpan, type Span, spansOf } from '../transfer';
+
+/** Small enough to stay in the processor's cache between the copy and the checksum. */
+export const BATCH_BYTES = 2 * 2 ** 20;
+
+/** Where a cache with those fills lies in a file. */
+export class Layout {
+  /** One for each plane of each layer. */
+  readonly planes: TensorShape[] = [];
+  private readonly spans: Span[][] = [];
+  private readonly firstPlanes: number[] = [];
+
+  constructor(specs: readonly LayerSpec[], fills: readonly (readonly Fill[])[]) {
+    specs.forEach((spec, layer) => {
+      const held = fills[layer].map((fill) => heldBy(spec, fill));
+      const tokens = countPositions(held.flat());
+      this.spans.push(spansOf(spec, layer, held));
+      this.firstPlanes.push(this.planes.length);
+      spec.planes.forEach(({ name: planeName, dtype, heads, dim, tokenBytes }, plane) => {
+        const name = `layers.${layer}.${spec.recurrent ? `states.${plane}` : planeName}`;
+        this.planes.push(
+          isQuantized(dtype)
+            ? { name, dtype: 'U8', shape: [tokens, tokenBytes] }
+            : { name, dtype: ELEMENT_TYPE_OF[dtype], shape: [tokens, heads, dim] },
+        );
+      });
+    });
+  }
+
+  get tensors(): TensorShape[] {
+    return [
+      { name: 'checksums.header', dtype: 'U32', shape: [1] },
+      ...this.planes,
+      { name: 'checksums.layers', dtype: 'U32', shape: [this.planes.length] },
+    ];
+  }
+
+  batches(): Generator<Batch> {
+    return batchesOf(this.spans.flat(), BATCH_BYTES);
+  }
+
+  /** Which of `planes` a span is a part of. */
+  indexOf({ layer, plane }: Span): number {
+    return this.firstPlanes[layer] + plane;
+  }
+
+  /** Carries each plane's running checksum over a batch. */
+  accumulate(checksums: Uint32Array, { spans }: Batch, bytes: Uint8Array): void {
+    let offset = 0;
+    for (const span of spans) {
+      const index = this.indexOf(span);
+      const end = offset + bytesOfSpan(span);
+      checksums[index] = crc32(bytes.subarray(offset, end), checksums[index]);
+      offset = end;
+    }
+  }
+}
+
+/** Compares the checksums of `planes` with the bytes of the file's last tensor. */
+export function verifyChecksums(
+  source: Source,
+  planes: readonly TensorShape[],
+  computed: Uint32Array,
+  stored: Buffer,
+): void {
+  const damaged = planes.find((_, i) => computed[i] !== stored.readUInt32LE(4 * i));
+  if (damaged) throw refusal(source, `${damaged.name} is damaged: its checksum does not match`);
+}
+
+/** Two buffers, handed out in turn: one is filled while the other is being read or written. */
+export function alternatingBuffers(): (bytes: number) => Buffer {
+  const buffers = [Buffer.alloc(0), Buffer.alloc(0)];
+  return (bytes) => {
+    buffers.reverse();
+    if (buffers[0].length < bytes) buffers[0] = Buffer.allocUnsafeSlow(bytes);
+    return buffers[0].subarray(0, bytes);
+  };
+}

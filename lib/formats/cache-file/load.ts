@@ -1,0 +1,164 @@
+import { addAbortSignal, type Readable } from 'node:stream';
+import { isDeepStrictEqual } from 'node:util';
+
+import type { Cache } from '../../caches/cache';
+import * as check from '../../check';
+import { contextOf, type Device } from '../../device/device';
+import { expected } from '../../errors';
+import { filePath, withInputFile } from '../../io/file';
+import type { Layer } from '../../layer/layer';
+import { isWindowed, oldestAt } from '../../layer/spec';
+import { checkRowCount, construct, type Fill, leavesOf, planeCount, populate } from '../contents';
+import { checkSignal } from '../options';
+import { type Header, readHeader, type TensorShape } from '../safetensors';
+import {
+  checkingContents,
+  fileSource,
+  readExactly,
+  refusal,
+  type Source,
+  streamSource,
+} from '../source';
+import { type Batch, pacer, upload } from '../transfer';
+import { alternatingBuffers, Layout, verifyChecksums } from './layout';
+import { type LayerRecord, readManifest } from './manifest';
+
+/** The options of `loadCache`. */
+export interface LoadOptions {
+  /** Stops the load, which then rejects with the signal's reason. */
+  signal?: AbortSignal;
+}
+
+/** What a file held. */
+export interface LoadedCache<Kind extends Cache = Cache> {
+  /** The caller disposes it. */
+  cache: Kind;
+  /** The strings that were saved with it. */
+  metadata: Record<string, string>;
+}
+
+/**
+ * Loads what `saveCache` wrote, on any backend, as a new cache of the same class and options. It
+ * verifies every byte, and gives all or nothing. A stream is read to its end, or destroyed.
+ *
+ * @example
+ * ```ts
+ * const { cache, metadata } = await loadCache(device, 'chat.safetensors');
+ * ```
+ */
+export async function loadCache(
+  device: Device,
+  source: string | URL | NodeJS.ReadableStream,
+  options?: LoadOptions,
+): Promise<LoadedCache> {
+  contextOf(device);
+  const signal = checkSignal(check.options('options', options, ['signal']).signal);
+  if (!isReadable(source)) {
+    const path = filePath('source', source);
+    return withInputFile(path, (file) => load(device, fileSource(file), signal));
+  }
+  if (signal) addAbortSignal(signal, source);
+  try {
+    return await load(device, streamSource(source), signal);
+  } catch (error) {
+    source.destroy();
+    signal?.throwIfAborted();
+    throw error;
+  }
+}
+
+function isReadable(value: unknown): value is Readable {
+  const stream = (value ?? {}) as Record<string | symbol, unknown>;
+  const methods = [stream.pipe, stream.destroy, stream[Symbol.asyncIterator]];
+  return methods.every((method) => typeof method === 'function');
+}
+
+async function load(device: Device, source: Source, signal?: AbortSignal): Promise<LoadedCache> {
+  const header = await readHeader(source);
+  const { lengths, layers, metadata } = await readManifest(source, header);
+  const { cache, fills, layout } = checkingContents(source, 'its header', () => {
+    const cache = construct(device, layers);
+    checkRowCount(planeCount(cache), lengths.length);
+    const fills = leavesOf(layers).map((record, i) =>
+      applyRecord(cache.leaves[i], record, lengths),
+    );
+    const specs = cache.leaves.map(({ spec }) => spec);
+    const layout = new Layout(specs, fills);
+    checkTensors(header, layout.tensors);
+    return { cache, fills, layout };
+  });
+  await populate(cache, fills, async () => {
+    // Nothing is evicted for a file that cannot fit.
+    const planes = header.tensors.slice(1, -1);
+    cache.context.pool.checkPossible(
+      1,
+      planes.reduce((sum, { bytes }) => sum + bytes, 0),
+    );
+    await readLayers(source, cache, layout, signal);
+  });
+  return { cache, metadata };
+}
+
+/** Sets the layer's bound, and gives the fills of its rows. */
+function applyRecord(layer: Layer, record: LayerRecord, lengths: readonly number[]): Fill[] {
+  const { spec } = layer;
+  if (record.bound) layer.bound = check.integer('bound', record.bound, 1, spec.maxTokens);
+  const isRing = isWindowed(spec) && !spec.recurrent;
+  if (record.oldest?.length !== (isRing ? lengths.length : undefined)) {
+    throw expected('oldest', isRing ? 'a position for each row' : 'nothing', record.oldest);
+  }
+  return lengths.map((length, row) => {
+    layer.assertFits(length);
+    if (spec.contiguous && !isRing && length > 0 && layer.bound === Infinity) {
+      throw expected('the bound of a contiguous layer', 'an integer', record.bound);
+    }
+    const least = oldestAt(spec, length);
+    return {
+      length,
+      oldest: check.integer('oldest', record.oldest?.[row] ?? least, least, length),
+    };
+  });
+}
+
+function checkTensors(header: Header, wanted: readonly TensorShape[]): void {
+  for (let i = 0; i < Math.max(wanted.length, header.tensors.length); i++) {
+    const { name, dtype, shape } = header.tensors.at(i) ?? {};
+    if (isDeepStrictEqual({ name, dtype, shape }, wanted[i])) continue;
+    throw expected(`tensor ${i}`, JSON.stringify(wanted[i] ?? 'nothing'), { name, dtype, shape });
+  }
+}
+
+async function readLayers(
+  source: Source,
+  cache: Cache,
+  layout: Layout,
+  signal: AbortSignal | undefined,
+): Promise<void> {
+  const pause = pacer();
+  const checksums = new Uint32Array(layout.planes.length);
+  for await (const [batch, bytes] of readAhead(source, layout)) {
+    signal?.throwIfAborted();
+    layout.accumulate(checksums, batch, bytes);
+    upload(cache.context, cache.leaves, batch.spans, bytes);
+    await pause();
+  }
+  const stored = await readExactly(source, Buffer.alloc(checksums.byteLength), 'the checksums');
+  verifyChecksums(source, layout.planes, checksums, stored);
+  if ((await source.read(Buffer.alloc(1))) > 0) {
+    throw refusal(source, 'it is too long: it goes on after its last tensor');
+  }
+}
+
+/** Each batch with its bytes. The next is being read while the caller works on one. */
+async function* readAhead(source: Source, layout: Layout): AsyncGenerator<[Batch, Uint8Array]> {
+  const allocate = alternatingBuffers();
+  let ready: [Batch, Uint8Array] | undefined;
+  for (const batch of layout.batches()) {
+    const { name } = layout.planes[layout.indexOf(batch.spans[0])];
+    const reading = readExactly(source, allocate(batch.bytes), `or after ${name}`);
+    reading.catch(() => {}); // It is abandoned if the caller fails first.
+    if (ready) yield ready;
+    ready = [batch, await reading];
+  }
+  if (ready) yield ready;
+}

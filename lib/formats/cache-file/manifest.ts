@@ -1,0 +1,124 @@
+// What a cache file says about its cache, in the metadata of its header. See docs/formats.md.
+
+import { crc32 } from 'node:zlib';
+
+import type { Cache } from '../../caches/cache';
+import * as check from '../../check';
+import { MAX_POSITION } from '../../device/dtype';
+import { expected, show } from '../../errors';
+import { MAX_BATCH } from '../../layer/layer';
+import { isWindowed } from '../../layer/spec';
+import {
+  type Blueprint,
+  checkDepth,
+  type Kind,
+  kindOf,
+  KINDS,
+  mapTree,
+  type Tree,
+  treeOf,
+} from '../contents';
+import { layoutOf } from '../mlx/layout';
+import { metadataUnder } from '../options';
+import { entriesOf, type Header, parseJson } from '../safetensors';
+import { checkingContents, readExactly, refusal, type Source } from '../source';
+
+export const VERSION = 1;
+export const USER_PREFIX = 'user.';
+
+const VERSION_KEY = 'metal-kv.version';
+const MANIFEST_KEY = 'metal-kv.cache';
+
+export interface LayerRecord extends Blueprint {
+  /** The most tokens that a row may have, if there is a bound. */
+  readonly bound?: number;
+  /** For a sliding window, each row's oldest position past the sinks. */
+  readonly oldest?: readonly number[];
+}
+
+export interface Manifest {
+  /** Each row's fill, which is the same in every layer. */
+  readonly lengths: readonly number[];
+  readonly layers: Tree<LayerRecord>;
+}
+
+export function manifestEntries(cache: Cache): [string, string][] {
+  const layers = mapTree(treeOf(cache), (leaf): LayerRecord => {
+    const { spec, bound, rows } = leaf.layer;
+    return {
+      kind: kindOf(leaf),
+      options: leaf.options,
+      bound: bound === Infinity ? undefined : bound,
+      oldest: isWindowed(spec) && !spec.recurrent ? rows.map((row) => row.oldest) : undefined,
+    };
+  });
+  const manifest: Manifest = { lengths: cache.rowOffsets, layers };
+  return [
+    [VERSION_KEY, String(VERSION)],
+    [MANIFEST_KEY, JSON.stringify(manifest)],
+  ];
+}
+
+export function isCacheFile({ metadata }: Header): boolean {
+  return metadata.has(VERSION_KEY) || metadata.has(MANIFEST_KEY);
+}
+
+/** Reads the checksum that follows the header, and only then believes what the header says. */
+export async function readManifest(
+  source: Source,
+  header: Header,
+): Promise<Manifest & { metadata: Record<string, string> }> {
+  if (!isCacheFile(header)) {
+    const reason = layoutOf(header.metadata)
+      ? "it is an mlx-lm prompt cache; use loadMlxPromptCache from 'metal-kv/mlx'"
+      : 'it is a safetensors file, but saveCache did not write it';
+    throw refusal(source, reason, 'ERR_INCOMPATIBLE');
+  }
+  const checksum = await readExactly(source, Buffer.alloc(4), "the header's checksum");
+  const intact = checksum.readUInt32LE() === crc32(header.bytes);
+  const version = header.metadata.get(VERSION_KEY);
+  if (Number(version) > VERSION) {
+    const reason = `it has format version ${Number(version)}, and this release reads up to ${VERSION}`;
+    const doubt = intact ? '' : ', unless its header is damaged';
+    throw refusal(source, `${reason}: it needs a newer metal-kv${doubt}`, 'ERR_UNSUPPORTED');
+  }
+  if (!intact) throw refusal(source, 'its header is damaged: the checksum does not match');
+
+  return checkingContents(source, 'its header', () => {
+    check.oneOf(VERSION_KEY, version, [String(VERSION)]);
+    const json = parseJson(MANIFEST_KEY, header.metadata.get(MANIFEST_KEY) ?? '');
+    const given = check.options(MANIFEST_KEY, json, ['lengths', 'layers']);
+    return {
+      lengths: positions('lengths', given.lengths),
+      layers: parseLayers(source, given.layers, 0),
+      metadata: metadataUnder(header.metadata, USER_PREFIX),
+    };
+  });
+}
+
+function positions(name: string, value: unknown): number[] {
+  if (!Array.isArray(value) || value.length > MAX_BATCH) {
+    throw expected(name, `at most ${MAX_BATCH} positions`, value);
+  }
+  return value.map((position) => check.integer(name, position, 0, MAX_POSITION));
+}
+
+function parseLayers(source: Source, node: unknown, depth: number): Tree<LayerRecord> {
+  if (Array.isArray(node)) {
+    checkDepth(depth);
+    if (node.length === 0) throw expected('a model', 'at least one layer', node);
+    return node.map((child) => parseLayers(source, child, depth + 1));
+  }
+  const given = check.options('a layer', node, ['kind', 'options', 'bound', 'oldest']);
+  const kind = check.string('kind', given.kind);
+  if (!Object.hasOwn(KINDS, kind)) {
+    const reason = `it has a layer of kind ${show(kind)}, which needs a newer metal-kv`;
+    throw refusal(source, reason, 'ERR_UNSUPPORTED');
+  }
+  return {
+    kind: kind as Kind,
+    options: Object.fromEntries(entriesOf('options', given.options)),
+    bound: given.bound === undefined ? undefined : check.integer('bound', given.bound, 1),
+    oldest: given.oldest === undefined ? undefined : positions('oldest', given.oldest),
+  };
+}

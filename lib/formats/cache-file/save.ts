@@ -1,0 +1,102 @@
+import type { FileHandle } from 'node:fs/promises';
+import type { Writable } from 'node:stream';
+import { pipeline } from 'node:stream/promises';
+import { crc32 } from 'node:zlib';
+
+import { type Cache, checkCache } from '../../caches/cache';
+import * as check from '../../check';
+import { filePath, writeFully } from '../../io/file';
+import { publishFile } from '../../io/publish';
+import { captureRows, checkRowCount, planeCount } from '../contents';
+import { checkMetadata, checkSignal } from '../options';
+import { makeHeader } from '../safetensors';
+import { streamFailure } from '../source';
+import { download, pacer, releaseAll } from '../transfer';
+import { alternatingBuffers, Layout } from './layout';
+import { manifestEntries, USER_PREFIX } from './manifest';
+
+/** The options of `saveCache`. */
+export interface SaveOptions {
+  /** Strings to keep with the cache, such as the model's name. `loadCache` gives them back. */
+  metadata?: Readonly<Record<string, string>>;
+  /** Stops the save, which then rejects with the signal's reason and leaves a file as it was. */
+  signal?: AbortSignal;
+}
+
+/**
+ * Saves any cache as a safetensors file, as it is at the moment of the call: it can be changed or
+ * disposed at once. A file is replaced atomically and durably. A stream is ended, or destroyed if
+ * the save fails part of the way.
+ *
+ * @example
+ * ```ts
+ * await saveCache(model, 'chat.safetensors', { metadata: { model: 'qwen3-8b' } });
+ * ```
+ */
+export async function saveCache(
+  cache: Cache,
+  destination: string | URL | NodeJS.WritableStream,
+  options?: SaveOptions,
+): Promise<void> {
+  const { context, leaves } = checkCache('cache', cache);
+  const target = isWritable(destination) ? destination : filePath('destination', destination);
+  const given = check.options('options', options, ['metadata', 'signal']);
+  const metadata = checkMetadata(given.metadata, USER_PREFIX);
+  const signal = checkSignal(given.signal);
+  cache.assertAligned('save');
+  checkRowCount(planeCount(cache), cache.batchSize);
+
+  const layout = new Layout(
+    leaves.map(({ spec }) => spec),
+    leaves.map(({ rows }) => rows),
+  );
+  const header = makeHeader(new Map([...manifestEntries(cache), ...metadata]), layout.tensors);
+  const images = captureRows(cache);
+
+  async function* contents(allocate: (bytes: number) => Buffer): AsyncGenerator<Uint8Array> {
+    const pause = pacer();
+    const checksums = new Uint32Array(layout.planes.length);
+    yield Buffer.concat([header.bytes, Buffer.from(Uint32Array.of(crc32(header.bytes)).buffer)]);
+    for (const batch of layout.batches()) {
+      await pause();
+      signal?.throwIfAborted();
+      const bytes = allocate(batch.bytes);
+      await download(context, images, batch.spans, bytes);
+      layout.accumulate(checksums, batch, bytes);
+      yield bytes;
+    }
+    yield Buffer.from(checksums.buffer);
+  }
+
+  try {
+    if (typeof target === 'string') {
+      const parts = contents(alternatingBuffers());
+      await publishFile(target, (file) => writeOverlapped(file, parts), { signal });
+    } else {
+      // A stream may keep what it is given, so each part needs memory of its own.
+      const parts = contents((bytes) => Buffer.allocUnsafeSlow(bytes));
+      await pipeline(parts, target, { signal }).catch((error) => {
+        signal?.throwIfAborted();
+        streamFailure('write', error);
+      });
+    }
+  } finally {
+    releaseAll(context, images);
+  }
+}
+
+function isWritable(value: unknown): value is Writable {
+  const { write, end, on } = (value ?? {}) as Record<string, unknown>;
+  return [write, end, on].every((method) => typeof method === 'function');
+}
+
+/** Writes each part while the next is being made. */
+async function writeOverlapped(file: FileHandle, parts: AsyncIterator<Uint8Array>): Promise<void> {
+  for (let part = await parts.next(); !part.done;) {
+    // Both have to end before a failure is passed on, since it releases the pages being read.
+    const [written, next] = await Promise.allSettled([writeFully(file, part.value), parts.next()]);
+    if (written.status === 'rejected') throw written.reason;
+    if (next.status === 'rejected') throw next.reason;
+    part = next.value;
+  }
+}

@@ -1,0 +1,91 @@
+// Bytes that are read once, from start to end: of a file or of a stream.
+
+import type { Readable } from 'node:stream';
+import { types } from 'node:util';
+
+import { expected, messageOf, MetalKVError } from '../errors';
+import type { InputFile } from '../io/file';
+
+export interface Source {
+  /** How errors call it. */
+  readonly name: string;
+  /** Unknown for a stream. */
+  readonly size?: number;
+  /** Fills `target` with the next bytes, and gives their number: fewer only at the end. */
+  read(target: Uint8Array): Promise<number>;
+}
+
+export function fileSource(file: InputFile): Source {
+  let position = 0;
+  return {
+    name: `'${file.path}'`,
+    size: file.size,
+    async read(target) {
+      const count = Math.min(target.length, file.size - position);
+      await file.readInto(target.subarray(0, count), position);
+      position += count;
+      return count;
+    },
+  };
+}
+
+export function streamSource(stream: Readable): Source {
+  const chunks: AsyncIterator<unknown> = stream[Symbol.asyncIterator]();
+  let rest: Uint8Array = new Uint8Array();
+  return {
+    name: 'the stream',
+    async read(target) {
+      let filled = 0;
+      while (filled < target.length) {
+        if (rest.length === 0) {
+          const next = await chunks.next().catch((error) => streamFailure('read', error));
+          if (next.done) break;
+          if (!types.isUint8Array(next.value)) throw expected('source', 'bytes', next.value);
+          rest = next.value;
+        }
+        const part = rest.subarray(0, target.length - filled);
+        target.set(part, filled);
+        filled += part.length;
+        rest = rest.subarray(part.length);
+      }
+      return filled;
+    },
+  };
+}
+
+/** Throws a stream's own error as `ERR_IO`. */
+export function streamFailure(action: 'read' | 'write', error: unknown): never {
+  if (error instanceof MetalKVError) throw error;
+  const message = `Cannot ${action} the stream: ${messageOf(error)}`;
+  throw new MetalKVError('ERR_IO', message, { cause: error });
+}
+
+/** The error "Cannot load `source`: `reason`". */
+export function refusal(
+  source: Pick<Source, 'name'>,
+  reason: string,
+  code: 'ERR_CORRUPT' | 'ERR_UNSUPPORTED' | 'ERR_INCOMPATIBLE' = 'ERR_CORRUPT',
+): MetalKVError {
+  return new MetalKVError(code, `Cannot load ${source.name}: ${reason}`);
+}
+
+/** Reads all of `target`, which is a part of `what`. */
+export async function readExactly<T extends Uint8Array>(
+  source: Source,
+  target: T,
+  what: string,
+): Promise<T> {
+  if ((await source.read(target)) === target.length) return target;
+  throw refusal(source, `it is cut short, in ${what}`);
+}
+
+/** Runs checks that were written for arguments on what a file says, and blames the file. */
+export function checkingContents<T>(source: Pick<Source, 'name'>, what: string, run: () => T): T {
+  try {
+    return run();
+  } catch (error) {
+    const blamesArgument = ['ERR_INVALID_ARGUMENT', 'ERR_OUT_OF_RANGE', 'ERR_CAPACITY'];
+    if (!(error instanceof MetalKVError && blamesArgument.includes(error.code))) throw error;
+    throw refusal(source, `${what} is not valid. ${error.message}`);
+  }
+}
