@@ -4,8 +4,10 @@ import type { Context, Resource } from '../device/context';
 import { contextOf, type Device } from '../device/device';
 import { Handle } from '../device/handle';
 import { expected } from '../errors';
-import { Image, restoreChain } from '../layer/image';
+import { restoreChain } from '../layer/image';
 import { IDLE } from '../layer/layer';
+import { checkStore, type PrefixStore, type StoreStats } from '../stores/prefix-store';
+import { openTier } from '../stores/store-tier';
 import type { PrefixMatch, Prompt, Tier } from './tier';
 import { checkTokens, type Tokens } from './tokens';
 import { PrefixTree } from './tree';
@@ -16,6 +18,8 @@ export interface PrefixCacheOptions {
   maxBytes: number;
   /** The model's identity: anything that changes its K/V has to change this. */
   namespace: string;
+  /** Where prefixes outlive the process: a `DiskStore`, a `RedisStore`, or one of your own. */
+  store?: PrefixStore;
 }
 
 /** The options of each look-up and insert. */
@@ -38,6 +42,8 @@ export interface PrefixStats {
   entries: number;
   /** Edges and checkpoints given up for `maxBytes` or for the device's limit. */
   evictions: number;
+  /** Present if it has a store. */
+  store?: StoreStats;
 }
 
 /**
@@ -64,11 +70,11 @@ export class PrefixCache extends Handle {
   /** One can serve caches of several geometries, which never share an entry. */
   constructor(device: Device, options: PrefixCacheOptions) {
     const context = contextOf(device);
-    const given = check.options('options', options, ['maxBytes', 'namespace']);
+    const given = check.options('options', options, ['maxBytes', 'namespace', 'store']);
     const maxBytes = check.integer('maxBytes', given.maxBytes);
     const namespace = check.string('namespace', given.namespace);
     if (namespace === '') throw expected('namespace', "the model's identity", namespace);
-    const tier = undefined;
+    const tier = given.store === undefined ? undefined : openTier(context, checkStore(given.store));
     const tree = new PrefixTree();
     super(context, 'prefix cache', enlist(context, tree, tier));
     this.maxBytes = maxBytes;
@@ -136,10 +142,11 @@ export class PrefixCache extends Handle {
   stats(): PrefixStats {
     this.assertLive();
     const { bytes, entries, evictions } = this.#tree;
-    return { ...this.#totals, bytes, entries, evictions };
+    const stats = { ...this.#totals, bytes, entries, evictions };
+    return this.#tier ? { ...stats, store: this.#tier.stats() } : stats;
   }
 
-  /** Resolves when all that has been inserted is in the store, or has been dropped. */
+  /** Resolves when all that has been inserted is in the store, or has been dropped. `dispose` drops. */
   async flush(): Promise<void> {
     this.assertLive();
     await this.#tier?.flush();
@@ -163,11 +170,10 @@ export class PrefixCache extends Handle {
     const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
     if (reusable >= limit) return;
     const unpin = this.#tree.pin(path);
-    const chain = await this.#tier.load(cache, prompt, reusable, limit).finally(unpin);
-    if (chain.length === 0 || this.context.driver.closed) return;
-    const image = Image.concat(chain);
+    const image = await this.#tier.load(cache, prompt, reusable, limit).finally(unpin);
+    if (!image || this.context.driver.closed) return;
     if (!this.disposed) this.#tree.insert(key, prompt.tokens, image);
-    for (const part of [image, ...chain]) part.release();
+    image.release();
   }
 
   #restoreFromTree({ cache, prompt, key, limit }: Request): number {

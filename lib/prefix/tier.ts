@@ -1,7 +1,8 @@
 import type { Cache } from '../caches/cache';
 import type { Image } from '../layer/image';
+import type { StoreStats } from '../stores/prefix-store';
 
-/** A prompt, with all that must be equal for two prompts to share state besides the geometry. */
+/** @internal A prompt, with all that must be equal for two prompts to share state besides the geometry. */
 export interface Prompt {
   readonly namespace: string;
   readonly salt: string | undefined;
@@ -16,23 +17,24 @@ export interface PrefixMatch {
   reusable: number;
 }
 
-/** Storage behind the memory of a `PrefixCache`. No method fails: trouble is a miss, and is counted. */
+/** @internal What lies behind a `PrefixCache`. No method fails: trouble is a counted miss. */
 export interface Tier {
   /** `reusable` is at most `limit`. `cache` only gives the geometry. */
   match(cache: Cache, prompt: Prompt, limit: number): Promise<PrefixMatch>;
 
   /**
-   * Adjacent one-row images, which the caller then owns, from `have` or earlier up to the longest
-   * usable prefix of at most `limit` tokens. None if that is no longer than `have`. The last image
-   * has the windows and recurrent states at its end; the others may be bare.
+   * A one-row image, which the caller then owns, from `have` or earlier up to the longest usable
+   * prefix of at most `limit` tokens. Undefined if that is no longer than `have`.
    */
-  load(cache: Cache, prompt: Prompt, have: number, limit: number): Promise<Image[]>;
+  load(cache: Cache, prompt: Prompt, have: number, limit: number): Promise<Image | undefined>;
 
   /** Takes over an image of the whole prompt, from 0, and writes it in the background. */
   save(image: Image, prompt: Prompt): void;
 
   /** Resolves when all that `save` has taken is written or dropped. */
   flush(): Promise<void>;
+
+  stats(): StoreStats;
 
   /** Releases the images that wait to be written. */
   release(): void;

@@ -1,0 +1,7 @@
+/**
+ * Prefixes that a fleet of servers shares through Redis.
+ *
+ * @packageDocumentation
+ */
+
+export { type RedisClient, RedisStore, type RedisStoreOptions } from './stores/redis-store';
