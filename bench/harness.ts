@@ -6,6 +6,8 @@ export type Unit = 's' | 'B' | 'B/s' | 'flop/s' | '×';
 /** What one of our figures is set beside: a peer, a limit of the machine, or another of ours. */
 export interface Reference {
   name: string;
+  /** The fastest of a peer's settings, which is the one that was measured. */
+  setting?: string;
   value: number;
 }
 

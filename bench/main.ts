@@ -10,7 +10,18 @@ import type { Row } from './harness';
 import type { Message } from './worker';
 
 /** In the order in which they run. Each is the `suite` that the module of its name exports. */
-const SUITES: string[] = ['llama'];
+const SUITES = [
+  'decode',
+  'shapes',
+  'compute',
+  'threads',
+  'context',
+  'copy',
+  'append',
+  'batch',
+  'prefix',
+  'llama',
+];
 
 const USAGE = `Usage: npm run bench -- [options] [suite...]
 
