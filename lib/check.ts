@@ -84,11 +84,11 @@ export function options<K extends string>(
 }
 
 /** One value, or a list of them. */
-export function oneOrList(
+export function oneOrList<T>(
   name: string,
   value: unknown,
-  item: (name: string, value: unknown) => number,
-): number | number[] {
+  item: (name: string, value: unknown) => T,
+): T | T[] {
   return typeof value === 'object' && value !== null ? list(name, value, item) : item(name, value);
 }
 

@@ -16,8 +16,8 @@ import type { AppendInput } from './token-cache';
 export interface RecurrentCacheOptions {
   /** The shape of each of a row's states, without the batch axis. */
   shapes: readonly (readonly number[])[];
-  /** Default `'f32'`. */
-  dtype?: FloatType;
+  /** One type for all states, or one for each. Default `'f32'`. */
+  dtype?: FloatType | readonly FloatType[];
 }
 
 /** The states part of the way through an update. */
@@ -53,23 +53,29 @@ export interface RecurrentStates extends Disposable {
  */
 export class RecurrentCache extends LayerCache {
   declare readonly shapes: readonly (readonly number[])[];
-  declare readonly dtype: FloatType;
+  declare readonly dtype: FloatType | readonly FloatType[];
 
   /** Each option reads back as a property. */
   constructor(device: Device, options: RecurrentCacheOptions) {
     const given = check.options('options', options, ['shapes', 'dtype']);
-    const dtype = check.oneOf('dtype', given.dtype ?? 'f32', FLOAT_TYPES);
+    const dtype = check.oneOrList('dtype', given.dtype ?? 'f32', (name, value) =>
+      check.oneOf(name, value, FLOAT_TYPES),
+    );
     const shapes = Object.freeze(
       check.list('shapes', given.shapes, checkShape).map((s) => Object.freeze(s)),
     );
     if (shapes.length === 0 || shapes.some((shape) => shape.includes(0))) {
       throw expected('shapes', 'at least one shape, and no size of 0', given.shapes);
     }
+    if (Array.isArray(dtype) && dtype.length !== shapes.length) {
+      throw expected('dtype', `one type, or ${shapes.length}`, dtype);
+    }
+    const dtypeOf = (i: number): FloatType => (Array.isArray(dtype) ? dtype[i] : dtype);
     const planes = shapes.map(
-      (shape) => new Plane(`state[${shape.join(',')}]`, dtype, 1, elementCount(shape)),
+      (shape, i) => new Plane(`state[${shape.join(',')}]`, dtypeOf(i), 1, elementCount(shape)),
     );
     const spec = { ...FULL_ATTENTION, signature: 'recurrent', planes, window: 1, recurrent: true };
-    super(device, spec, { shapes, dtype });
+    super(device, spec, { shapes, dtype: Object.freeze(dtype) });
   }
 
   /** Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. */
@@ -105,7 +111,7 @@ export class RecurrentCache extends LayerCache {
 
   /** Copies of the current states. Throws `ERR_STATE` if no row has seen a token. */
   fetch(): RecurrentStates {
-    const { context, layer, shapes, dtype } = this;
+    const { context, layer, shapes } = this;
     this.assertCan('fetch', MID_STEP);
     if (layer.offset === 0)
       throw new MetalKVError('ERR_STATE', 'The cache is empty: there is no state to fetch');
@@ -113,8 +119,11 @@ export class RecurrentCache extends LayerCache {
     const dispose = (): void => states.forEach((tensor) => tensor.dispose());
     Transaction.run((tx) => {
       tx.onAbort(dispose);
-      for (const shape of shapes)
-        states.push(Tensor.allocate(context, [layer.rows.length, ...shape], dtype));
+      layer.spec.planes.forEach(({ dtype }, i) => {
+        states.push(
+          Tensor.allocate(context, [layer.rows.length, ...shapes[i]], dtype as FloatType),
+        );
+      });
       const tensors = states.map((state) =>
         flatDenseOf(operandOf(context, 'states', state), state.shape, layer.rows.length),
       );

@@ -40,7 +40,7 @@ export interface Addon {
   isBusy(device: NativeHandle, buffer: number): boolean;
   bufferHandle(device: NativeHandle, buffer: number): NativeHandle;
   run: Send<void>;
-  upload: Send<void>;
+  upload: Send<boolean>;
   download: Send<boolean>;
   synchronize(device: NativeHandle): void;
   /** The ticket that ends all queued work, or 0 if there is none. */

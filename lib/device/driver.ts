@@ -46,6 +46,8 @@ export interface Transfer {
   hostType: TensorType;
 }
 
+type Direction = 'upload' | 'download';
+
 const OP = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4 };
 const PLANES_PER_OP = 3;
 
@@ -144,33 +146,29 @@ export class Driver implements Backing {
     this.send(this.addon.run);
   }
 
+  /** In order with queued work. It blocks only if that touches the ranges and they are large. */
   upload(transfer: Transfer): void {
-    this.addTransfer(transfer);
-    this.send(this.addon.upload);
+    this.transfer('upload', transfer, true);
   }
 
   /** Blocks until the work that writes the ranges has run. */
   download(transfer: Transfer): void {
-    this.packet.add(1);
-    this.addTransfer(transfer);
-    this.send(this.addon.download);
+    this.transfer('download', transfer, true);
   }
 
   /** Does nothing, and gives false, if it would have to wait. */
   tryDownload(transfer: Transfer): boolean {
-    this.packet.add(0);
-    this.addTransfer(transfer);
-    return this.send(this.addon.download);
+    return this.transfer('download', transfer, false);
   }
 
-  /** Leaves the event loop free. The caller keeps the ranges alive and unchanged meanwhile. */
-  async downloadAsync(transfer: Transfer): Promise<void> {
-    // Newer work beside the ranges can keep them looking busy, so the last try blocks.
-    for (let tries = 0; tries < 3; tries++) {
-      if (this.tryDownload(transfer)) return;
-      await this.finished();
-    }
-    this.download(transfer);
+  /** Leaves the event loop free. Meanwhile the caller keeps the ranges and the array to itself. */
+  uploadAsync(transfer: Transfer): Promise<void> {
+    return this.transferAsync('upload', transfer);
+  }
+
+  /** Leaves the event loop free. Meanwhile the caller keeps the ranges alive and unchanged. */
+  downloadAsync(transfer: Transfer): Promise<void> {
+    return this.transferAsync('download', transfer);
   }
 
   synchronize(): void {
@@ -205,9 +203,21 @@ export class Driver implements Backing {
     this.packet.segments(rows, firstPlane, planeCount, false);
   }
 
-  private addTransfer({ ranges, deviceType, host, hostType }: Transfer): void {
-    this.packet.add(TYPE_CODES[deviceType]).add(TYPE_CODES[hostType]).ranges(ranges);
-    this.packet.arrays.push(host);
+  private transfer(direction: Direction, transfer: Transfer, wait: boolean): boolean {
+    const { ranges, deviceType, host, hostType } = transfer;
+    this.packet
+      .add(wait ? 1 : 0)
+      .add(TYPE_CODES[deviceType])
+      .add(TYPE_CODES[hostType]);
+    this.packet.ranges(ranges).arrays.push(host);
+    return this.send(this.addon[direction]);
+  }
+
+  private async transferAsync(direction: Direction, transfer: Transfer): Promise<void> {
+    // Newer work beside the ranges can keep them looking busy, so the last try blocks.
+    for (let tries = 1; !this.transfer(direction, transfer, tries > 3); tries++) {
+      await this.finished();
+    }
   }
 
   private send<Result>(entry: (...args: Parameters<Addon['run']>) => Result): Result {

@@ -172,16 +172,13 @@ napi_value run(const Napi::CallbackInfo& info) {
   return nullptr;
 }
 
-napi_value upload(const Napi::CallbackInfo& info) {
-  PacketCall call(info);
-  call.device.upload(decodeTransfer(call.packet, Access::Write));
-  return nullptr;
-}
-
-napi_value download(const Napi::CallbackInfo& info) {
+template <Access kAccess>
+napi_value transfer(const Napi::CallbackInfo& info) {
   PacketCall call(info);
   const bool wait = call.packet.flag("wait");
-  const bool done = call.device.download(decodeTransfer(call.packet, Access::Read), wait);
+  const Transfer request = decodeTransfer(call.packet, kAccess);
+  const bool done = kAccess == Access::Write ? call.device.upload(request, wait)
+                                             : call.device.download(request, wait);
   return Napi::Boolean::New(info.Env(), done);
 }
 
@@ -226,8 +223,8 @@ Napi::Object registerAddon(Napi::Env env, Napi::Object exports) {
   define<isBusy>(exports, "isBusy");
   define<bufferHandle>(exports, "bufferHandle");
   define<run>(exports, "run");
-  define<upload>(exports, "upload");
-  define<download>(exports, "download");
+  define<transfer<Access::Write>>(exports, "upload");
+  define<transfer<Access::Read>>(exports, "download");
   define<synchronize>(exports, "synchronize");
   define<flush>(exports, "flush");
   define<finished>(exports, "finished");

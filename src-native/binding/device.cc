@@ -88,19 +88,22 @@ void Device::stageAndSubmit(Request& request, uint64_t bytes) {
   staging_.claim(submit(std::move(request.op), request.touches));
 }
 
-void Device::upload(const Transfer& transfer) {
+bool Device::upload(const Transfer& transfer, bool wait) {
   uint64_t bytes = 0;
   for (const Touch& range : transfer.ranges) bytes += Staging::padded(range.bytes);
   const Ticket ticket = blocker(transfer.ranges);
-  if (ticket > backend_->completed() && bytes <= staging_.capacity()) {
+  const bool busy = ticket > backend_->completed();
+  if (busy && !wait) return false;
+  if (busy && bytes <= staging_.capacity()) {
     stageUpload(transfer, bytes);
-    return;
+    return true;
   }
   waitFor(ticket);
   const std::byte* host = transfer.host;
   for (const Touch& range : transfer.ranges) {
     host = convertIn(transfer, host, range.data(), range.bytes);
   }
+  return true;
 }
 
 void Device::stageUpload(const Transfer& transfer, uint64_t bytes) {

@@ -44,11 +44,10 @@ class Device {
   bool isBusy(uint64_t id) const { return lastUseOf(id) > backend_->completed(); }
   void release(uint64_t id);  // waits while the buffer is busy
 
-  // The caller's arrays are not needed after these return.
+  // The caller's arrays are not needed after these return. Without `wait`, a transfer that would
+  // have to wait for queued work does nothing, and returns false.
   void run(Request& request);
-  void upload(const Transfer& transfer);
-
-  // Without `wait`, it does nothing and returns false while queued work may write the ranges.
+  bool upload(const Transfer& transfer, bool wait);
   bool download(const Transfer& transfer, bool wait);
 
   // Starts all queued work. Returns the ticket that ends it, or 0 if there is none.
