@@ -57,3 +57,4 @@ export {
 } from './prefix/prefix-cache';
 export type { PrefixMatch } from './prefix/tier';
 export type { Tokens } from './prefix/tokens';
+export * from './persistence';
