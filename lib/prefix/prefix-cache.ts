@@ -59,6 +59,8 @@ export interface PrefixStats {
  * ```
  */
 export class PrefixCache extends Handle {
+  /** The device that holds its memory. */
+  readonly device: Device;
   /** As given to the constructor. */
   readonly maxBytes: number;
   /** As given to the constructor. */
@@ -77,6 +79,7 @@ export class PrefixCache extends Handle {
     const tier = given.store === undefined ? undefined : openTier(context, checkStore(given.store));
     const tree = new PrefixTree();
     super(context, 'prefix cache', enlist(context, tree, tier));
+    this.device = device;
     this.maxBytes = maxBytes;
     this.namespace = namespace;
     this.#tree = tree;
