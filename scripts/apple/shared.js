@@ -2,8 +2,8 @@
 
 const { spawnSync } = require('node:child_process');
 const { join } = require('node:path');
+const { ROOT } = require('../../test/metal-sim/tools/toolchain');
 
-const ROOT = join(__dirname, '..', '..');
 const WORK = join(ROOT, 'build', 'apple');
 const STAND_INS = join(ROOT, 'test', 'metal-sim', 'include');
 

@@ -9,10 +9,10 @@ const { parseArgs } = require('node:util');
 const { shaderSource, writeShaderHeader } = require('../../scripts/embed-shaders');
 const { nativeSources } = require('../../scripts/native-sources');
 const { compileShader } = require('./compiler');
-const { ROOT, make } = require('./tools/make');
+const { make } = require('./tools/make');
 const toolchain = require('./tools/toolchain');
 
-const { HOST_FLAGS, canBuildSimulator, clang, nodeIncludes, runClang } = toolchain;
+const { HOST_FLAGS, ROOT, canBuildSimulator, clang, nodeIncludes, runClang } = toolchain;
 
 const CXX = ['-std=c++20', '-fPIC', '-ffp-contract=off', '-Wall', '-Wextra', '-Werror'];
 // No packaged runtime has ARC, so objc/ implements the little of this ABI that is needed.

@@ -113,6 +113,7 @@ describeSimulator('the simulated Metal', () => {
     ['odd blit size', /a blit of 6 bytes/],
     ['overlapping blit', /source and destination overlap/],
     ['blit past the end', /beyond the destination/],
+    ['dependent blits', /depends on another of the same encoder/],
     ['two encoders', /while another encoder is open/],
     ['ended encoder', /used after endEncoding/],
     ['dropped encoder', /released without endEncoding/],

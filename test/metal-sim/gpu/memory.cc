@@ -205,10 +205,10 @@ class Memory {
   template <bool kStore, bool kAtomic, size_t kCount>
   static Conflict stamp(Stamp* writers, Stamp* readers, Kind kind) {
     if constexpr (kCount > 1) {
-      Stamp differences = 0;
-      for (size_t i = 0; i < kCount; i++)
-        differences |= (writers[i] ^ writers[0]) | (readers[i] ^ readers[0]);
-      if (differences != 0) {
+      const auto differ = [](const Stamp* stamps) {
+        return std::memcmp(stamps, stamps + 1, (kCount - 1) * sizeof(Stamp)) != 0;
+      };
+      if (differ(writers) || differ(readers)) {
         constexpr size_t kHalf = kCount / 2;
         const Conflict first = stamp<kStore, kAtomic, kHalf>(writers, readers, kind);
         if (first.what != nullptr) return first;

@@ -1,7 +1,9 @@
 // Encoders check what they are given at once, as Metal's validation layer does.
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <memory>
+#include <span>
 
 #include "metal/objects.h"
 
@@ -75,6 +77,14 @@ std::array<unsigned, 3> toArray(MTLSize size) {
 }
 
 std::byte* memoryOf(id<MTLBuffer> buffer) { return [static_cast<SimBuffer*>(buffer) memory]; }
+
+using Range = std::span<const std::byte>;
+
+bool overlapsAny(Range range, const std::vector<Range>& others) {
+  return std::ranges::any_of(others, [&](Range other) {
+    return range.data() < other.data() + other.size() && other.data() < range.data() + range.size();
+  });
+}
 
 }  // namespace
 
@@ -216,21 +226,37 @@ std::byte* memoryOf(id<MTLBuffer> buffer) { return [static_cast<SimBuffer*>(buff
 
 @end
 
-@implementation SimBlitEncoder
+@implementation SimBlitEncoder {
+  std::vector<Range> _read;
+  std::vector<Range> _written;
+}
+
+// Metal orders encoders. It promises no order among the blits of one.
+- (bool)acceptReading:(Range)source writing:(Range)target {
+  const bool depends =
+      overlapsAny(source, _written) || overlapsAny(target, _written) || overlapsAny(target, _read);
+  if (![self
+          accept:overlapsAny(source, {target}) ? "a blit's source and destination overlap" : ""] ||
+      ![self accept:depends ? "a blit depends on another of the same encoder" : ""]) {
+    return false;
+  }
+  _read.push_back(source);
+  _written.push_back(target);
+  count(&Counters::blits);
+  return true;
+}
 
 - (void)copyFromBuffer:(id<MTLBuffer>)source
           sourceOffset:(NSUInteger)sourceOffset
               toBuffer:(id<MTLBuffer>)destination
      destinationOffset:(NSUInteger)destinationOffset
                   size:(NSUInteger)size {
-  const bool overlaps = source == destination && sourceOffset < destinationOffset + size &&
-                        destinationOffset < sourceOffset + size;
   if (![self accept:checkBlitRange("source", source, sourceOffset, size)] ||
       ![self accept:checkBlitRange("destination", destination, destinationOffset, size)] ||
-      ![self accept:overlaps ? "a blit's source and destination overlap" : ""]) {
+      ![self acceptReading:{memoryOf(source) + sourceOffset, size}
+                   writing:{memoryOf(destination) + destinationOffset, size}]) {
     return;
   }
-  count(&Counters::blits);
   const Command command = [=](const Settings&) {
     std::memcpy(memoryOf(destination) + destinationOffset, memoryOf(source) + sourceOffset, size);
     return std::string();
@@ -239,8 +265,10 @@ std::byte* memoryOf(id<MTLBuffer> buffer) { return [static_cast<SimBuffer*>(buff
 }
 
 - (void)fillBuffer:(id<MTLBuffer>)buffer range:(NSRange)range value:(uint8_t)value {
-  if (![self accept:checkBlitRange("buffer", buffer, range.location, range.length)]) return;
-  count(&Counters::blits);
+  if (![self accept:checkBlitRange("buffer", buffer, range.location, range.length)] ||
+      ![self acceptReading:{} writing:{memoryOf(buffer) + range.location, range.length}]) {
+    return;
+  }
   const Command command = [=](const Settings&) {
     std::memset(memoryOf(buffer) + range.location, value, range.length);
     return std::string();

@@ -120,6 +120,18 @@ std::map<std::string, Scenario> makeScenarios() {
     rig.blit(0, Rig::kBytes - 16, faulty ? 20 : 16);
   };
 
+  all["dependent blits"] = [](Rig& rig, bool faulty) {
+    id<MTLBlitCommandEncoder> blit = [rig.commands blitCommandEncoder];
+    [blit fillBuffer:rig.buffer range:NSMakeRange(0, faulty ? 20 : 16) value:0];
+    [blit copyFromBuffer:rig.buffer
+             sourceOffset:16
+                 toBuffer:rig.buffer
+        destinationOffset:64
+                     size:16];
+    [blit endEncoding];
+    rig.finish();
+  };
+
   all["two encoders"] = [](Rig& rig, bool faulty) {
     rig.begin();
     if (!faulty) rig.end();
@@ -215,6 +227,8 @@ std::map<std::string, Scenario> makeScenarios() {
     expectMade(huge);
     id<MTLBlitCommandEncoder> blit = [rig.commands blitCommandEncoder];
     [blit fillBuffer:huge range:NSMakeRange(kOffset, 4) value:1];
+    [blit endEncoding];
+    blit = [rig.commands blitCommandEncoder];
     [blit copyFromBuffer:huge sourceOffset:kOffset toBuffer:rig.buffer destinationOffset:0 size:8];
     [blit endEncoding];
     rig.finish();

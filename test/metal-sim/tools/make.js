@@ -3,9 +3,8 @@
 const { createHash } = require('node:crypto');
 const fs = require('node:fs');
 const { availableParallelism } = require('node:os');
-const { dirname, join, resolve } = require('node:path');
-
-const ROOT = join(__dirname, '..', '..', '..');
+const { dirname, resolve } = require('node:path');
+const { ROOT } = require('./toolchain');
 
 /**
  * @typedef {object} Step
@@ -73,4 +72,4 @@ async function make(step) {
   return step.output;
 }
 
-module.exports = { ROOT, make };
+module.exports = { make };

@@ -7,10 +7,14 @@ const { spawn, spawnSync } = require('node:child_process');
 const { existsSync } = require('node:fs');
 const { dirname, join } = require('node:path');
 
+const ROOT = join(__dirname, '..', '..', '..');
 const OLDEST_CLANG = 19;
 
 /** For code that runs shaders: on x86-64 this brings half-precision conversions and FMA. */
 const HOST_FLAGS = process.arch === 'x64' ? ['-march=native'] : [];
+
+// Under a sanitizer, Node has its runtime preloaded. The compiler must not.
+const env = { ...process.env, LD_PRELOAD: '' };
 
 /** @type {{ command: string, version: string } | null | undefined} */
 let found;
@@ -20,7 +24,7 @@ function findClang() {
   const numbered = Array.from({ length: 12 }, (_, i) => `clang++-${OLDEST_CLANG + i}`);
   const chosen = process.env.METAL_SIM_CXX;
   for (const command of chosen ? [chosen] : [numbered[0], 'clang++', ...numbered.slice(1)]) {
-    const version = spawnSync(command, ['-dumpversion'], { encoding: 'utf8' }).stdout?.trim();
+    const version = spawnSync(command, ['-dumpversion'], { env, encoding: 'utf8' }).stdout?.trim();
     if (parseInt(version) >= OLDEST_CLANG) return (found = { command, version });
   }
   return (found = null);
@@ -47,7 +51,7 @@ function runClang(args, input) {
   const launcher = input === undefined && process.env.METAL_SIM_LAUNCHER;
   const [command, ...rest] = [...(launcher ? [launcher] : []), clang().command, ...args];
   return new Promise((resolve, reject) => {
-    const child = spawn(command, rest, { cwd: join(__dirname, '..', '..', '..') });
+    const child = spawn(command, rest, { env, cwd: ROOT });
     let output = '';
     let diagnostics = '';
     child.stdout.setEncoding('utf8').on('data', (text) => (output += text));
@@ -81,4 +85,12 @@ function nodeIncludes() {
   ];
 }
 
-module.exports = { HOST_FLAGS, canBuildSimulator, clang, nodeIncludes, runClang, sanitizerRuntime };
+module.exports = {
+  HOST_FLAGS,
+  ROOT,
+  canBuildSimulator,
+  clang,
+  nodeIncludes,
+  runClang,
+  sanitizerRuntime,
+};
