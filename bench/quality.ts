@@ -1,0 +1,118 @@
+// What each storage type costs in quality: a real model reads one passage through each kind of
+// cache, and its predictions are set beside those that it makes through an f32 cache.
+
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { parseArgs } from 'node:util';
+
+import { type Device, openDevice } from 'metal-kv';
+
+import { Chat } from '../examples/decoder/chat';
+import { DEFAULT_MODEL, findModel } from '../examples/decoder/hub';
+import { argmax, type Matrix } from '../examples/decoder/math';
+import { Model, type Storage } from '../examples/decoder/model';
+import { alignColumns } from './format';
+
+/** Model-written for this purpose, so that it is in no training set. */
+const PASSAGE = join(__dirname, '../test/fixtures/models/passage.txt');
+const CHUNK_TOKENS = 64;
+
+/** The first is the reference. Groups, and the type of their scales, are `fromConfig`'s defaults. */
+const STORAGE: Record<string, Storage> = {
+  f32: { dtype: 'f32' },
+  f16: { dtype: 'f16' },
+  q8: { dtype: 'q8' },
+  'q8 keys, q4 values': { dtype: 'q8', valueDtype: 'q4' },
+  q4: { dtype: 'q4' },
+};
+
+const USAGE = 'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N]';
+const HEADINGS = ['Cache', 'Bytes a token', 'Perplexity', 'Change', 'Top-1 agreement', 'KL (nats)'];
+
+/**
+ * The log-probabilities of what follows each token. A chunk is stored before it is attended, so
+ * each query sees only stored keys and values, its own included, as it does in decoding.
+ */
+async function predict(device: Device, model: Model, storage: Storage, tokens: number[]) {
+  using cache = model.newCache(device, storage);
+  const predictions: Matrix = [];
+  for (let start = 0; start < tokens.length; start += CHUNK_TOKENS) {
+    const [hidden] = await model.forward(cache, [tokens.slice(start, start + CHUNK_TOKENS)]);
+    predictions.push(...model.logits(hidden).map(logSoftmax));
+  }
+  return { predictions, bytesPerToken: cache.bytesPerToken() };
+}
+
+function logSoftmax(logits: Float32Array): Float32Array {
+  const largest = logits[argmax(logits)];
+  const total = logits.reduce((sum, logit) => sum + Math.exp(logit - largest), 0);
+  const shift = largest + Math.log(total);
+  return logits.map((logit) => logit - shift);
+}
+
+/** KL(p ‖ q). Each term is r − 1 − log r, which unlike −log r rounding cannot make negative. */
+function divergence(p: Float32Array, q: Float32Array): number {
+  return p.reduce((sum, logP, i) => {
+    const logRatio = q[i] - logP;
+    return sum + Math.exp(logP) * (Math.expm1(logRatio) - logRatio);
+  }, 0);
+}
+
+const mean = (values: number[]) => values.reduce((sum, value) => sum + value, 0) / values.length;
+const percent = (fraction: number, digits: number) => `${(100 * fraction).toFixed(digits)}%`;
+
+function standardError(values: number[]): number {
+  const centre = mean(values);
+  return Math.sqrt(mean(values.map((value) => (value - centre) ** 2)) / (values.length - 1));
+}
+
+/** The cells from "Perplexity" on. The change is paired, token by token, and has its standard error. */
+function compare(predictions: Matrix, reference: Matrix, targets: number[]): string[] {
+  const losses = targets.map((target, i) => -predictions[i][target]);
+  const extra = targets.map((target, i) => losses[i] + reference[i][target]);
+  const ratio = Math.exp(mean(extra));
+  return [
+    Math.exp(mean(losses)).toFixed(2),
+    `${percent(ratio - 1, 2)} ± ${percent(ratio * standardError(extra), 2)}`,
+    percent(mean(reference.map((p, i) => Number(argmax(p) === argmax(predictions[i])))), 1),
+    mean(reference.map((p, i) => divergence(p, predictions[i]))).toPrecision(2),
+  ];
+}
+
+async function main(): Promise<void> {
+  const { values: options } = parseArgs({
+    options: {
+      model: { type: 'string', default: DEFAULT_MODEL },
+      text: { type: 'string', default: PASSAGE },
+      tokens: { type: 'string', default: '768' },
+    },
+  });
+  if (!/^[1-9]\d*$/.test(options.tokens)) throw new Error(USAGE);
+  const text = readFileSync(options.text, 'utf8');
+  const folder = await findModel(options.model);
+  const tokens = new Chat(folder).encode(text).slice(0, Number(options.tokens) + 1);
+  if (tokens.length < 3) throw new Error('It takes at least two predictions, so three tokens');
+  const model = new Model(folder);
+  using device = openDevice();
+
+  const rows = [HEADINGS];
+  let reference: Matrix | undefined;
+  for (const [name, storage] of Object.entries(STORAGE)) {
+    console.error(`Reading with ${name}…`);
+    const { predictions, bytesPerToken } = await predict(
+      device,
+      model,
+      storage,
+      tokens.slice(0, -1),
+    );
+    reference ??= predictions;
+    rows.push([name, String(bytesPerToken), ...compare(predictions, reference, tokens.slice(1))]);
+  }
+  console.log(`\n${options.model}, ${tokens.length - 1} predictions, on ${device.name}`);
+  console.log(alignColumns(rows));
+}
+
+main().catch((error: Error) => {
+  console.error(error.message);
+  process.exitCode = 1;
+});
