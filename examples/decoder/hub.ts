@@ -82,13 +82,14 @@ async function download(model: string, file: string, folder: string): Promise<vo
 /** Reports on stderr: in place on a terminal, and otherwise a line for each 64 MB. */
 async function* withProgress(file: string, chunks: AsyncIterable<Uint8Array>, total: number) {
   const { stderr } = process;
-  const megabytes = (bytes: number) => (bytes / 1e6).toFixed(1);
+  const size = (bytes: number) =>
+    bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
   const step = stderr.isTTY ? 1e6 : 64e6;
   let received = 0;
   let reported = 0;
   const report = (end: string) => {
-    const amount = megabytes(received) + (total >= received ? ` of ${megabytes(total)}` : '');
-    stderr.write(`Downloading ${file}: ${amount} MB${end}`);
+    const amount = size(received) + (total >= received ? ` of ${size(total)}` : '');
+    stderr.write(`Downloading ${file}: ${amount}${end}`);
     reported = received;
   };
   for await (const chunk of chunks) {
