@@ -34,35 +34,44 @@ void checkOrder(const Segment& before, const Segment& after, bool hasColumns) {
          "segments in order of row and position");
 }
 
+// A row goes round its ring at most once. It may have a second segment only if the first is sinks.
+void checkLap(const Ring& ring, const Segment& segment, const Segment* earlierInRow) {
+  const uint64_t lapStart = std::max(segment.position, ring.sinks);
+  expect(segment.position + segment.count <= lapStart + ring.capacity - ring.sinks,
+         "a segment that does not lap its ring");
+  expect(earlierInRow == nullptr ||
+             (earlierInRow->position + earlierInRow->count <= ring.sinks &&
+              earlierInRow->buffer == segment.buffer && earlierInRow->offsets == segment.offsets),
+         "one ring for each row, and only sinks before its last segment");
+}
+
 std::vector<Segment> readSegments(PacketReader& packet, const SegmentRules& rules) {
+  const bool hasColumns = rules.columns > 0;
   std::vector<Segment> segments(packet.listLength("segments", 5 + rules.planes.size(), 0));
   packet.touches.reserve(packet.touches.size() + segments.size() * rules.planes.size());
   const Segment* previous = nullptr;
   for (Segment& segment : segments) {
-    segment.count = packet.count("count", 1, rules.columns > 0 ? rules.columns : kMaxPosition);
+    segment.count = packet.count("count", 1, hasColumns ? rules.columns : kMaxPosition);
     segment.row = packet.count("row", 0, rules.rows - 1);
     segment.position = packet.count("position", 0, kMaxPosition - segment.count);
-    segment.column =
-        packet.count("column", 0, rules.columns > 0 ? rules.columns - segment.count : 0);
-    if (previous != nullptr) checkOrder(*previous, segment, rules.columns > 0);
-    previous = &segment;
+    segment.column = packet.count("column", 0, hasColumns ? rules.columns - segment.count : 0);
+    if (previous != nullptr) checkOrder(*previous, segment, hasColumns);
 
-    uint64_t slots = segment.count;
-    if (rules.ring) {
-      const uint64_t lapStart = std::max(segment.position, rules.ring->sinks);
-      expect(
-          segment.position + segment.count <= lapStart + rules.ring->capacity - rules.ring->sinks,
-          "a segment that does not lap its ring");
-      slots = rules.ring->capacity;
-    }
     Allocation& allocation = packet.allocation();
     segment.buffer = &allocation.buffer();
+    const uint64_t slots = rules.ring ? rules.ring->capacity : segment.count;
     for (size_t i = 0; i < rules.planes.size(); i++) {
       const Format& plane = rules.planes[i];
-      segment.offsets[i] =
-          packet.range(allocation, slots * plane.tokenBytes(), alignmentOf(plane), rules.access)
-              .offset;
+      const uint64_t bytes = slots * plane.tokenBytes();
+      segment.offsets[i] = packet.range(allocation, bytes, alignmentOf(plane), rules.access).offset;
     }
+    if (rules.ring) {
+      const bool sameRow = previous != nullptr && previous->row == segment.row;
+      checkLap(*rules.ring, segment, sameRow ? previous : nullptr);
+      // Its ring is on the list already.
+      if (sameRow) packet.touches.resize(packet.touches.size() - rules.planes.size());
+    }
+    previous = &segment;
   }
   return segments;
 }

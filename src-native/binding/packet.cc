@@ -18,36 +18,36 @@ bool overlap(const Touch& a, const Touch& b) {
          b.offset < a.offset + a.bytes;
 }
 
-// For long lists of both kinds: one pass in address order.
-bool sortedReadsMeetWrites(std::vector<Touch> touches) {
+// One pass in address order.
+bool sortedWritesOverlap(std::vector<Touch> touches) {
   std::sort(touches.begin(), touches.end(), [](const Touch& a, const Touch& b) {
     return a.allocation == b.allocation ? a.offset < b.offset
                                         : std::less<>()(a.allocation, b.allocation);
   });
   const Allocation* allocation = nullptr;
-  uint64_t readEnd = 0;
-  uint64_t writeEnd = 0;
+  uint64_t usedEnd = 0;
+  uint64_t writtenEnd = 0;
   for (const Touch& touch : touches) {
-    if (touch.allocation != allocation) readEnd = writeEnd = 0;
+    if (touch.allocation != allocation) usedEnd = writtenEnd = 0;
     allocation = touch.allocation;
     const bool writes = touch.access == Access::Write;
-    if (touch.offset < (writes ? readEnd : writeEnd)) return true;
-    uint64_t& end = writes ? writeEnd : readEnd;
-    end = std::max(end, touch.offset + touch.bytes);
+    if (touch.offset < (writes ? usedEnd : writtenEnd)) return true;
+    usedEnd = std::max(usedEnd, touch.offset + touch.bytes);
+    if (writes) writtenEnd = usedEnd;
   }
   return false;
 }
 
-bool readsMeetWrites(const std::vector<Touch>& touches) {
-  const auto writes = static_cast<size_t>(std::count_if(
-      touches.begin(), touches.end(), [](const Touch& t) { return t.access == Access::Write; }));
-  const size_t reads = touches.size() - writes;
-  if (std::min(reads, writes) > kMaxHostInputs) return sortedReadsMeetWrites(touches);
-  const Access rare = reads < writes ? Access::Read : Access::Write;
+// Whether a written byte is also touched by another range. Most operations write only a few.
+bool writesOverlap(const std::vector<Touch>& touches) {
+  const auto isWrite = [](const Touch& touch) { return touch.access == Access::Write; };
+  if (std::count_if(touches.begin(), touches.end(), isWrite) > 8) {
+    return sortedWritesOverlap(touches);
+  }
   for (const Touch& one : touches) {
-    if (one.access != rare) continue;
+    if (!isWrite(one)) continue;
     for (const Touch& other : touches) {
-      if (other.access != rare && overlap(one, other)) return true;
+      if (&one != &other && overlap(one, other)) return true;
     }
   }
   return false;
@@ -174,7 +174,7 @@ std::span<std::byte> PacketReader::hostArray() {
 
 void PacketReader::finish() const {
   expect(fields_.empty() && arrays_.empty(), "a shorter packet");
-  expect(!readsMeetWrites(touches), "outputs that do not overlap inputs");
+  expect(!writesOverlap(touches), "outputs that overlap nothing else");
 }
 
 }  // namespace metalkv

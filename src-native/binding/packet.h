@@ -52,7 +52,7 @@ class PacketReader {
 
   std::span<std::byte> hostArray();
 
-  // Checks that nothing is left over, and that no byte is both read and written.
+  // Checks that nothing is left over, and that no written byte is touched twice.
   void finish() const;
 
   std::vector<Touch> touches;

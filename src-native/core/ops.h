@@ -2,7 +2,8 @@
 //
 // The binding has checked an operation before a backend sees it: every range lies in its buffer,
 // every offset is a multiple of its element size (4 for quantized planes) and of nothing larger,
-// every count is at least 1, and shapes agree. Its buffers stay alive until its ticket completes.
+// every count is at least 1, shapes agree, and what it writes overlaps nothing else of it. Its
+// buffers stay alive until its ticket completes.
 #pragma once
 
 #include <array>
@@ -106,7 +107,7 @@ struct FetchOp {
   std::vector<uint32_t> leftPad;
 };
 
-// Offsets and size are even. No copy of a list writes bytes that a copy of the list reads.
+// Offsets and size are even.
 struct Copy {
   Buffer* source = nullptr;
   uint64_t sourceOffset = 0;
@@ -141,7 +142,7 @@ struct AttendOp {
   uint32_t valuePlane = 0;
   std::vector<Segment> segments;
   std::vector<QueryRun> runs;  // one for each row
-  Dense out;                   // F32 and BTHD; shares no bytes with any input
+  Dense out;                   // F32 and BTHD
   float scale = 1;
   float softcap = 0;    // 0: none
   uint32_t window = 0;  // 0: none
@@ -154,8 +155,8 @@ struct AttendOp {
 };
 
 // For each query, the k best positions j <= p of its row's segments, best first, by the sum over
-// heads of weight * max(0, query . key). Ties go to the earlier position, -0 equals 0, and NaN ranks
-// last. Unused places, and all places of padding, get -1.
+// heads of weight * max(0, query . key). Ties go to the earlier position, -0 equals 0, and NaN
+// ranks last. Unused places, and all places of padding, get -1.
 struct TopKOp {
   Format keys;    // floats, one head; plane 0 of the segments
   Dense queries;  // floats [rows, columns, heads, keys.dim], in either layout
