@@ -1,0 +1,33 @@
+import { totalmem } from 'node:os';
+import { BACKENDS, simulator } from '../support/devices';
+import { runProgram } from './child';
+
+// A sanitizer holds freed memory back, and shadows all the rest.
+const sanitized = /san/.test(process.env.LD_PRELOAD ?? '');
+
+describe.each(BACKENDS)('at scale (%s)', (backend) => {
+  const slow = sanitized || (backend === 'metal' && simulator);
+  const operations = Number(process.env.METAL_KV_SOAK ?? (slow ? 40_000 : 1_000_000));
+
+  test(`buffers and resident memory are flat over ${operations} server operations`, async () => {
+    const { quarters, ...totals } = await runProgram('soak', backend, operations);
+    expect(totals).toMatchObject({ wrongRows: 0, usedBytes: 0 });
+    for (const kind of ['preemptions', 'hits', 'evictions'])
+      expect(totals[kind]).toBeGreaterThan(0);
+    const [, early, , late] = quarters;
+    expect(late.buffers).toBeLessThanOrEqual(early.buffers * 1.25);
+    if (!slow) expect(late.residentMiB).toBeLessThanOrEqual(early.residentMiB + 16);
+  }, 600_000);
+
+  const roomy = totalmem() > 12 * 2 ** 30 && !sanitized;
+  (roomy ? test : test.skip).each(['paged', 'contiguous'])(
+    'a %s cache past 4 GiB is right at its last token',
+    async (placement) => {
+      const { gibibytes, attended, ...last } = await runProgram('large', backend, placement);
+      expect(gibibytes).toBeGreaterThan(4);
+      expect(last).toEqual({ keys: [0, 2], values: [0, 0, 3, 4], located: 0x4000 });
+      if (attended) expect(attended).toEqual([expect.closeTo(3), expect.closeTo(4)]);
+    },
+    600_000,
+  );
+});
