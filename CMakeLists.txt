@@ -34,7 +34,8 @@ if(APPLE)
   target_sources(metal_kv PRIVATE ${metal_sources} "${shader_header}")
   target_include_directories(metal_kv PRIVATE shaders "${CMAKE_CURRENT_BINARY_DIR}/generated")
   target_compile_options(metal_kv PRIVATE $<$<COMPILE_LANGUAGE:OBJCXX>:-fobjc-arc>)
-  set_target_properties(metal_kv PROPERTIES OBJCXX_VISIBILITY_PRESET hidden)
+  # Without a standard of its own, CMake adds an older one to the Objective-C++ flags.
+  set_target_properties(metal_kv PROPERTIES OBJCXX_STANDARD 20 OBJCXX_VISIBILITY_PRESET hidden)
   target_link_libraries(metal_kv PRIVATE
                         "-framework Foundation" "-framework Metal" "-framework CoreGraphics")
   target_link_options(metal_kv PRIVATE "LINKER:-undefined,dynamic_lookup")

@@ -1,31 +1,27 @@
 // Brings a checkout up to date, so that `npm start` and `npm test` need nothing before them.
 
-const { spawnSync } = require('node:child_process');
 const { existsSync } = require('node:fs');
-const { join } = require('node:path');
 const { buildNative } = require('./build-native');
+const { run, runScript, tool } = require('./run');
 
-const ROOT = join(__dirname, '..');
+function installDependencies() {
+  if (existsSync(tool('tsc'))) return;
+  console.error('Installing dependencies...');
+  const quietly = ['--no-audit', '--no-fund', '--loglevel=error'];
+  run('npm', ['ci', '--ignore-scripts', '--include=dev', ...quietly]);
+}
 
-/**
- * Runs a command in the checkout, and exits with its status if it fails.
- * @param {string} command
- * @param {string[]} args
- */
-function run(command, args) {
-  const { status, error } = spawnSync(command, args, { cwd: ROOT, stdio: 'inherit' });
-  if (error) throw error;
-  if (status !== 0) process.exit(status ?? 1);
+function buildTypeScript() {
+  installDependencies();
+  const incremental = ['--incremental', '--tsBuildInfoFile', 'dist/.tsbuildinfo'];
+  run(tool('tsc'), ['-p', 'tsconfig.build.json', ...incremental]);
 }
 
 function setUp() {
-  const tsc = join(ROOT, 'node_modules/typescript/bin/tsc');
-  if (!existsSync(tsc)) run('npm', ['ci', '--ignore-scripts', '--include=dev']);
-  const incremental = ['--incremental', '--tsBuildInfoFile', 'dist/.tsbuildinfo'];
-  run(process.execPath, [tsc, '-p', 'tsconfig.build.json', ...incremental]);
+  buildTypeScript();
   buildNative();
 }
 
-module.exports = { run, setUp };
+module.exports = { buildTypeScript, installDependencies, setUp };
 
-if (require.main === module) setUp();
+if (require.main === module) runScript(setUp);

@@ -51,22 +51,33 @@ export interface Addon {
 const INTERFACE_VERSION = 1;
 const ROOT = join(__dirname, '..', '..');
 
-const loaded = new Map<string | undefined, Addon>();
-
-/** `METAL_KV_ADDON` if it is set; else a bundled prebuild, else a local build. */
-export function loadAddon(): Addon {
-  const override = process.env.METAL_KV_ADDON || undefined;
-  const addon = loaded.get(override) ?? findAddon(override);
-  loaded.set(override, addon);
-  return addon;
+/** An addon, and the file that it came from. */
+export interface FoundAddon {
+  addon: Addon;
+  path: string;
 }
 
-function findAddon(override: string | undefined): Addon {
+const loaded = new Map<string | undefined, FoundAddon>();
+
+/** `METAL_KV_ADDON` if it is set; else a bundled prebuild, else a local build. */
+export function findAddon(): FoundAddon {
+  const override = process.env.METAL_KV_ADDON || undefined;
+  const found = loaded.get(override) ?? search(override);
+  loaded.set(override, found);
+  return found;
+}
+
+export function loadAddon(): Addon {
+  return findAddon().addon;
+}
+
+function search(override: string | undefined): FoundAddon {
   const paths = override
     ? [resolve(override)]
     : [
         join(ROOT, 'prebuilds', `${process.platform}-${process.arch}`, 'metal_kv.node'),
         join(ROOT, 'build', 'Release', 'metal_kv.node'),
+        join(ROOT, 'build', 'cmake', 'Release', 'metal_kv.node'),
       ];
   const failures: string[] = [];
   for (const path of paths) {
@@ -74,17 +85,25 @@ function findAddon(override: string | undefined): Addon {
       if (!existsSync(path)) throw new Error('not there');
       // eslint-disable-next-line @typescript-eslint/no-require-imports -- the path is only known now
       const addon = require(path) as Addon;
-      if (addon.interfaceVersion === INTERFACE_VERSION) return addon;
+      if (addon.interfaceVersion === INTERFACE_VERSION) return { addon, path };
       throw new Error('not built from this version of metal-kv');
     } catch (error) {
       failures.push(`  ${path}: ${messageOf(error)}`);
     }
   }
-  const remedy = override
-    ? 'Correct or unset METAL_KV_ADDON.'
-    : 'If your package manager skips install scripts, compile it with:\n  npx metal-kv build';
+  const remedy = override ? 'Correct or unset METAL_KV_ADDON.' : howToBuild();
   throw new MetalKVError(
     'ERR_UNSUPPORTED',
     `Could not load the metal-kv addon.\n${failures.join('\n')}\n${remedy}`,
   );
+}
+
+function howToBuild(): string {
+  const command = join(ROOT, 'dist', 'cli', 'main.js');
+  if (!existsSync(command)) {
+    return 'If a bundler moved this code, mark metal-kv as external. In a checkout, run: npm run build';
+  }
+  // A whole path, since `npx metal-kv` works only where the package is a direct dependency.
+  const quoted = /^[\w@+./-]+$/.test(command) ? command : `'${command.replaceAll("'", "'\\''")}'`;
+  return `Your package manager may have skipped its install script. Compile it with:\n  node ${quoted} build`;
 }
