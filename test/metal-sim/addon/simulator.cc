@@ -43,7 +43,7 @@ void set(Settings& settings, const std::string& key, Napi::Value value) {
   if (key == "profile" && value.ToString().Utf8Value() == "paravirtual") {
     settings.name = "Apple Paravirtual device";
     settings.recommendedMaxWorkingSetSize = 5'010'800'640;
-    settings.maxBufferLength = settings.recommendedMaxWorkingSetSize / 4 * 3;
+    settings.maxBufferLength = uint64_t{3584} << 20;
     return;
   }
   for (const auto& [name, field] : kSettings) {
