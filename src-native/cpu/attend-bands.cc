@@ -44,14 +44,13 @@ class PlaneReader {
     view_.dim = roundUp(format_.dim, kernels.lanes);
     view_.offset = codec_.offsetOf(heads_.first * format_.dim);
     if (isQuantized(format_.dtype)) {
-      view_.groupSize = format_.groupSize;
-      view_.affineStride = heads_.size() * format_.dim / format_.groupSize;
-      view_.affines = affines_ = scratch.takeFilled(sliceTokens_ * view_.affineStride, Affine{});
+      planAffines(scratch);
     } else if (view_.dim != format_.dim) {
       const size_t width = heads_.size() * view_.dim;
       padded_ = scratch.takeFilled(sliceTokens_ * width, 0.0F);
-      for (size_t t = 0; t < sliceTokens_; t++)
+      for (size_t t = 0; t < sliceTokens_; t++) {
         paddedTokens_[t] = reinterpret_cast<const std::byte*>(padded_ + t * width);
+      }
       view_.tokens = paddedTokens_.data();
       view_.offset = 0;
     }
@@ -81,6 +80,21 @@ class PlaneReader {
   }
 
  private:
+  void planAffines(Scratch& scratch) {
+    const size_t groups = groupsIn(heads_.size() * format_.dim, format_.groupSize);
+    const size_t offset =
+        codec_.affineOffsetOf(groupsIn(heads_.first * format_.dim, format_.groupSize));
+    // A whole vector converts faster than part of one, so a short run begins among the codes.
+    const size_t pairBytes = size_t{2} * bytesOf(format_.scaleType);
+    const size_t extra =
+        std::min(std::max<size_t>(groups, kernels_.lanes / 2) - groups, offset / pairBytes);
+    affineOffset_ = offset - extra * pairBytes;
+    affines_ = scratch.takeFilled(sliceTokens_ * (extra + groups), Affine{});
+    view_.affines = affines_ + extra;
+    view_.affineStride = extra + groups;
+    view_.groupSize = format_.groupSize;
+  }
+
   void lookAt(const Stream& stream, size_t token) {
     view_.ahead =
         reinterpret_cast<uintptr_t>(stream.tokens[std::min(token, stream.tokens.size() - 1)]);
@@ -98,9 +112,7 @@ class PlaneReader {
     view_.tokens = tokens.data();
     if (affines_) {
       const size_t floats = view_.affineStride * 2;
-      const size_t offset =
-          codec_.affineOffsetOf(groupsIn(heads_.first * format_.dim, format_.groupSize));
-      kernels_.widen[static_cast<size_t>(format_.scaleType)](tokens, offset, floats,
+      kernels_.widen[static_cast<size_t>(format_.scaleType)](tokens, affineOffset_, floats,
                                                              &affines_->scale, floats);
     }
   }
@@ -113,7 +125,10 @@ class PlaneReader {
   size_t sliceTokens_;
   size_t lead_;  // in tokens, of prefetching
   PlaneView view_;
+
+  // The scales and biases of a slice as f32, and where they begin in a token.
   Affine* affines_ = nullptr;
+  size_t affineOffset_ = 0;
 
   // Heads that do not fill their last vector are copied here, as floats with zeros after them.
   float* padded_ = nullptr;
@@ -172,8 +187,9 @@ class BandAttention {
     for (size_t head = 0; head < task_.heads.size(); head++) {
       for (size_t query = 0; query < queries_; query++) {
         const Band* bands = bands_ + query * bandsPerQuery_ + head * bandsPerHead_;
-        for (size_t row = 0; row < group_; row++)
+        for (size_t row = 0; row < group_; row++) {
           reportRow(bands[row / height_], row % height_, *partials++);
+        }
       }
     }
   }
@@ -213,11 +229,13 @@ class BandAttention {
 
   void reportRow(const Band& band, size_t row, Partial& partial) const {
     partial.base = band.base[row];
-    for (size_t lane = row; lane < kernels_.lanes; lane += slotsOf(height_))
+    for (size_t lane = row; lane < kernels_.lanes; lane += slotsOf(height_)) {
       partial.total += band.total[lane];
+    }
     size_t d = 0;
-    for (; d + kRun <= op_.out.dim; d += kRun)
+    for (; d + kRun <= op_.out.dim; d += kRun) {
       std::memcpy(partial.sums + d, band.sums + packedIndexOf(row, d), kRun * sizeof(float));
+    }
     for (; d < op_.out.dim; d++) partial.sums[d] = band.sums[packedIndexOf(row, d)];
   }
 

@@ -51,11 +51,19 @@ AttentionTask taskOf(const AttendOp& op, uint32_t sequence, Range heads, Range r
 double estimate(const AttentionTask& task) {
   const AttendOp& op = *task.op;
   uint64_t tokens = bulkOf(task).size() + 1;
-  if (op.window != 0)
+  if (op.window != 0) {
     tokens = std::min<uint64_t>(tokens, op.window) + std::min<uint64_t>(op.sinks, task.tokens.end);
+  }
   const auto rows = static_cast<double>(std::max<uint64_t>(task.rows.size(), kMaxBandRows));
   return rows * static_cast<double>(tokens) *
          static_cast<double>(task.heads.size() * floatsPerRow(op)) / kProductsPerNanosecond;
+}
+
+// Compares costs that were measured in units of one row of a full band. Tiles pay for unpacking and
+// for their empty rows, and bands pay for decoding the same values again.
+bool suitsTiles(uint64_t rows, uint64_t group, const Kernels& kernels) {
+  const uint64_t bands = rows / group * divideUp(group, kMaxBandRows);
+  return 6 + roundUp(rows, kernels.tileRows) * 3 / 4 < rows / 2 + bands * 2;
 }
 
 void planSequence(const AttendOp& op, uint32_t sequence, const Kernels& kernels,
@@ -67,7 +75,7 @@ void planSequence(const AttendOp& op, uint32_t sequence, const Kernels& kernels,
 
   // With indices each query has tokens of its own, so only its own heads can share them.
   const uint64_t sharing = op.indices ? group : rows;
-  const bool tiled = sharing * 4 >= uint64_t{kernels.tileRows} * 3;
+  const bool tiled = suitsTiles(sharing, group, kernels);
   const uint64_t mostRows = roundUp(kTaskFloats / floatsPerRow(op), kernels.tileRows);
   const uint64_t rowStep =
       tiled ? roundUp(divideUp(sharing, divideUp(sharing, mostRows)), kernels.tileRows) : sharing;
@@ -111,8 +119,9 @@ void finishRow(const Partial* partials, uint64_t count, uint64_t stride, const f
   const auto weightOf = [&](float score) { return score == base ? 1.0F : std::exp2(score - base); };
 
   float total = sinkLogit ? weightOf(sink) : 0;
-  for (uint64_t i = 0; i < count; i++)
+  for (uint64_t i = 0; i < count; i++) {
     total += partials[i * stride].total * weightOf(partials[i * stride].base);
+  }
 
   for (uint64_t i = 0; i < count; i++) {
     const Partial& partial = partials[i * stride];
@@ -193,8 +202,9 @@ void run(const AttendOp& op, const Context& context) {
       piece.parts =
           std::max<uint64_t>(1, std::min(wanted, bulkOf(piece.task).size() / kLeastPartTokens));
     }
-    if (piece.parts > 1)
+    if (piece.parts > 1) {
       piece.partials = takePartials(shared, piece.parts * piece.rowCount(), op.out.dim);
+    }
     for (uint32_t index = 0; index < piece.parts; index++) parts.push_back({&piece, index});
   }
 

@@ -48,8 +48,9 @@ struct AttentionTask {
 
   void capScores(const Kernels& kernels, float* scores, uint32_t count) const {
     // Past this, a cap changes no score that f32 can weigh, and it would overflow in these units.
-    if (op->softcap != 0 && std::fabs(op->softcap) < 1e30F)
+    if (op->softcap != 0 && std::fabs(op->softcap) < 1e30F) {
       kernels.softcap(scores, count, op->softcap * kLog2E);
+    }
   }
 
   TokenWalk walk() const;

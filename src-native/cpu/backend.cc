@@ -139,8 +139,9 @@ class CpuBackend final : public Backend {
   }
 
   void throwIfFailed() const {
-    if (failure_)
+    if (failure_) {
       throw Error("ERR_DEVICE", std::string("A queued CPU operation failed: ") + failure_);
+    }
   }
 
   const Kernels& kernels_;

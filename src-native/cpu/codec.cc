@@ -56,8 +56,9 @@ void Codec::unpackHead(std::span<const std::byte* const> tokens, uint64_t head, 
                                                        stride);
     return;
   }
-  for (size_t t = 0; t < tokens.size(); t++)
+  for (size_t t = 0; t < tokens.size(); t++) {
     decode(tokens[t], first, format_.dim, target + t * stride, DType::F32);
+  }
 }
 
 }  // namespace metalkv::cpu

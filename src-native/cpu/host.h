@@ -10,6 +10,7 @@
 namespace metalkv::cpu {
 
 // Converts `count` floats, or copies `count` elements if the types are equal. No alignment needed.
+// The source and the target do not overlap.
 void convert(const std::byte* source, DType from, std::byte* target, DType to, uint64_t count);
 
 void write(const WriteOp& op);

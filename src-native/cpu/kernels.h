@@ -27,7 +27,7 @@ struct alignas(64) Band {
   std::array<float, kMaxLanes> base;   // weights are 2^(score - base); equal in a row's lanes
   std::array<float, kMaxLanes> total;  // a row's lanes add up to the sum of its weights
 
-  // By plane, [token][slot]. Those of plane 0 become the weights.
+  // By plane, [token][slot]. Those of plane 0 become the weights. The spare vector takes padding.
   std::array<std::array<float, kBlockTokens * kMaxBandRows + kMaxLanes>, 2> scores;
 
   // [dim / lanes][row][lanes]
@@ -111,9 +111,11 @@ struct TileKernels {
                  float* sums, const Wanted& wanted);
 
   // Adds to each token's total the sum over the first `rows` rows of weight * max(0, score).
+  // It works in whole steps of `kScoreTokens`.
   void (*addRectified)(const float* scores, uint32_t tokens, const float* weights, uint32_t rows,
                        float* totals);
 
+  // Whether no value is infinite or NaN.
   bool (*isFinite)(const Matrix& values);
 
   // target[column][row] = source[row][column] * factor

@@ -50,6 +50,14 @@ void runShares(double nanoseconds, const Context& context, Work work) {
                    [&](size_t index, Scratch&) { work(Share{index, count}); });
 }
 
+// Inlined by force, because GCC drops calls to a function that only prefetches.
+inline __attribute__((always_inline)) void prefetchBeyond(const std::byte* start, uint64_t bytes,
+                                                          uint64_t distance) {
+  for (uint64_t at = 0; at < bytes; at += 64) {
+    prefetch(reinterpret_cast<uintptr_t>(start) + distance + at);
+  }
+}
+
 // Pairs `count` stored tokens with the columns of a tensor from `column`, in the longest runs that
 // are unbroken in both. Calls visit(token, first value, count of values, address in the tensor).
 template <class Visit>
@@ -62,13 +70,15 @@ void forEachRun(const PlaneMove& plane, std::byte* tokens, uint64_t row, uint64_
   };
   const uint64_t tokenBytes = format.tokenBytes();
   if (dense.layout == Layout::BHTD && dense.heads > 1 && dense.columns > 1) {
-    constexpr uint64_t kStride =
-        16;  // tokens, which keeps both sides of the transposition in cache
-    for (uint64_t first = 0; first < count; first += kStride) {
+    const uint64_t storedBytes = format.codeBytes() / format.heads;
+    const uint64_t denseBytes = uint64_t{dense.dim} * bytesOf(dense.dtype);
+    for (uint64_t token = 0; token < count; token++) {
+      std::byte* start = tokens + token * tokenBytes;
       for (uint64_t head = 0; head < format.heads; head++) {
-        for (uint64_t token = first; token < std::min(count, first + kStride); token++) {
-          visit(tokens + token * tokenBytes, head * format.dim, format.dim, addressOf(token, head));
-        }
+        // With a stream for each head, the processor's own prefetching falls behind.
+        prefetchBeyond(start + head * storedBytes, storedBytes, 4096);
+        prefetchBeyond(addressOf(token, head), denseBytes, 1024);
+        visit(start, head * format.dim, format.dim, addressOf(token, head));
       }
     }
   } else if (isQuantized(format.dtype)) {

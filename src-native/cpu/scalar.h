@@ -70,16 +70,32 @@ inline uint16_t toF16(float value) {
   return sign | ((rounded >> 13) - ((127 - 15) << 10));
 }
 
-inline float fromBF16(uint16_t half) {
-  const uint32_t bits = uint32_t{half} << 16;
-  return bitCast<float>(bits);
+inline uint16_t toBF16(float value) {
+  const auto bits = bitCast<uint32_t>(value);
+  return std::isnan(value) ? (bits >> 16) | 0x40 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+template <DType kType>
+float loadFloat(const std::byte* source) {
+  if constexpr (kType == DType::F16) return fromF16(loadAs<uint16_t>(source));
+  if constexpr (kType == DType::BF16)
+    return bitCast<float>(uint32_t{loadAs<uint16_t>(source)} << 16);
+  if constexpr (kType == DType::F32) return loadAs<float>(source);
+}
+
+template <DType kType>
+void storeFloat(std::byte* target, float value) {
+  if constexpr (kType == DType::F16) storeAs(target, toF16(value));
+  if constexpr (kType == DType::BF16) storeAs(target, toBF16(value));
+  if constexpr (kType == DType::F32) storeAs(target, value);
 }
 
 // The nearest value of `type` at or above a `value` that lies within the type's finite range.
 inline float ceilTo(DType type, float value) {
   if (type == DType::F32) return value;
-  if (type == DType::F16 && std::fabs(value) < 0x1p-14F)
+  if (type == DType::F16 && std::fabs(value) < 0x1p-14F) {
     return std::ceil(value * 0x1p24F) * 0x1p-24F;
+  }
   const uint32_t dropped = type == DType::F16 ? 0x1fff : 0xffff;
   const uint32_t bits = (bitCast<uint32_t>(value) + (value > 0 ? dropped : 0)) & ~dropped;
   return bitCast<float>(bits);
@@ -91,8 +107,7 @@ struct Affine {
   float bias;
 };
 
-// Smaller inputs and scales count as zero, so that a GPU that flushes subnormals finds the same
-// codes.
+// Smaller inputs and scales count as zero, so a GPU that flushes subnormals finds the same codes.
 constexpr float kQuantizeFloor = 0x1p-100F;
 
 constexpr float quantizeLimit(DType scaleType) {

@@ -158,8 +158,9 @@ void selectInParts(const TopKOp& op, size_t queries, const Context& context) {
   Scratch shared;
   std::vector<Best> bests;
   bests.reserve(queries * parts);
-  for (size_t i = 0; i < queries * parts; i++)
+  for (size_t i = 0; i < queries * parts; i++) {
     bests.push_back(Query(op, i / parts).makeBest(shared));
+  }
   context.pool.run(bests.size(), context.threads, [&](size_t i, Scratch& scratch) {
     Query(op, i / parts).rank(i % parts, parts, bests[i], context, scratch);
   });
@@ -174,8 +175,9 @@ void selectInParts(const TopKOp& op, size_t queries, const Context& context) {
 
 double estimate(const TopKOp& op) {
   double pairs = 0;
-  for (const Segment& segment : op.segments)
+  for (const Segment& segment : op.segments) {
     pairs += static_cast<double>(segment.count) * op.runs[segment.row].count;
+  }
   const auto products = static_cast<double>(roundUp(op.queries.heads, kMaxTileRows) * op.keys.dim);
   return pairs * products / kProductsPerNanosecond +
          static_cast<double>(op.out.bytes()) / kBytesPerNanosecond;

@@ -23,8 +23,9 @@ std::vector<const StoredToken*> seenBy(const AttendOp& op, const std::vector<Sto
   std::vector<const StoredToken*> seen;
   for (const StoredToken& token : tokens) {
     if (token.position > query) continue;
-    if (op.window != 0 && token.position <= query - op.window && token.position >= op.sinks)
+    if (op.window != 0 && token.position <= query - op.window && token.position >= op.sinks) {
       continue;
+    }
     size_t times = 1;
     if (op.indices) {
       const auto* list =
@@ -50,10 +51,12 @@ std::vector<double> attendPlainly(const AttendOp& op, const std::vector<const St
       for (size_t d = 0; d < dense.dim; d++) logits[t] += double{op.scale} * query[d] * key[d];
     }
   }
-  for (double& logit : logits)
+  for (double& logit : logits) {
     logit = op.softcap == 0 ? logit : op.softcap * std::tanh(logit / op.softcap);
-  if (op.sinkLogits)
+  }
+  if (op.sinkLogits) {
     logits.push_back(readFloat(elementOf(*op.sinkLogits, 0, 0, 0, head), DType::F32));
+  }
 
   std::vector<double> result(op.out.dim);
   if (seen.empty()) return result;
@@ -133,8 +136,9 @@ void addRow(Fixture& f, const Shape& shape, AttendOp& op) {
     const bool expired =
         op.window != 0 && token.position + op.window <= run.position && token.position >= op.sinks;
     if (expired || token.position >= run.position + run.count) continue;
-    for (size_t plane = 0; plane < 2; plane++)
+    for (size_t plane = 0; plane < 2; plane++) {
       writeUnitValues(f, token.planes[plane], op.planes[plane]);
+    }
   }
   for (const Dense& queries : op.queries) {
     for (uint32_t column = run.column; column < run.column + run.count; column++) {

@@ -19,10 +19,11 @@ float Fixture::unitValue() {
 }
 
 Format Fixture::format(uint32_t heads) {
-  if (oneIn(2))
+  if (oneIn(2)) {
     return {.dtype = floatType(),
             .heads = heads,
             .dim = oneOf({1U, 3U, 8U, 20U, 48U, 64U, 80U, 128U, 131U})};
+  }
   const uint32_t groupSize = oneOf({32U, 64U, 128U});
   return {oneOf({DType::Q8, DType::Q4}), floatType(), groupSize, heads,
           groupSize * between(1, groupSize == 32 ? 3 : 2)};

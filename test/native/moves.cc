@@ -25,8 +25,9 @@ std::vector<float> awkwardValues(Fixture& f, uint64_t count) {
   const float shift = f.oneOf({0.0F, 0.0F, 5 * size, -0.5F});
   const bool wild = f.oneIn(2);
   std::vector<float> values(count);
-  for (float& value : values)
+  for (float& value : values) {
     value = shift == 0 ? awkwardValue(f, size, wild) : awkwardValue(f, size, wild) + shift;
+  }
   return values;
 }
 
@@ -99,8 +100,9 @@ void writes(Fixture& f) {
   }
   for (uint32_t row = 0; row < move.leftPad.size(); row++) {
     for (const Token& token : tokensOf(move.segments, move.formats, row)) {
-      for (size_t i = 0; i < move.planes.size(); i++)
+      for (size_t i = 0; i < move.planes.size(); i++) {
         expectStored(token.planes[i], move.planes[i], row, token.column);
+      }
     }
   }
 }
@@ -135,8 +137,9 @@ void fetches(Fixture& f) {
         const Format& format = move.formats[i];
         writeToken(token.planes[i], format, awkwardValues(f, format.width()));
         // Files may hold negative scales.
-        if (isQuantized(format.dtype) && f.oneIn(3))
+        if (isQuantized(format.dtype) && f.oneIn(3)) {
           token.planes[i][format.codeBytes() + bytesOf(format.scaleType) - 1] ^= std::byte{0x80};
+        }
       }
     }
   }
@@ -187,8 +190,9 @@ void conversions(Fixture& f) {
       const Bytes source = edgeValues(from, to == DType::F32 ? DType::BF16 : to);
       const auto count = static_cast<uint32_t>(source.size() / bytesOf(from));
       Bytes expected(size_t{count} * bytesOf(to));
-      for (size_t i = 0; i < count; i++)
+      for (size_t i = 0; i < count; i++) {
         convertFloat(&source[i * bytesOf(from)], from, &expected[i * bytesOf(to)], to);
+      }
 
       const Dense dense = f.dense(from, Layout::BTHD, 1, 1, 1, count);
       std::copy(source.begin(), source.end(), dense.data());
@@ -211,8 +215,9 @@ void copies(Fixture& f) {
   for (uint32_t count = f.between(1, 4); count > 0; count--) {
     const uint64_t bytes = uint64_t{2} * f.between(1, f.oneOf({10U, 1000000U}));
     const Copy copy{f.buffer(bytes + 6), 6, f.buffer(bytes + 4), 2, bytes};
-    for (uint64_t i = 0; i < bytes; i++)
+    for (uint64_t i = 0; i < bytes; i++) {
       copy.source->data()[6 + i] = static_cast<std::byte>(i % 251);
+    }
     op.copies.push_back(copy);
   }
   f.run(op);

@@ -17,8 +17,9 @@ std::atomic<bool> refuseScratch{false};
 // The backend's scratch memory is this program's only over-aligned array.
 void* operator new[](size_t size, std::align_val_t alignment) {
   void* memory = nullptr;
-  if (refuseScratch || posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0)
+  if (refuseScratch || posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0) {
     throw std::bad_alloc();
+  }
   return memory;
 }
 
@@ -47,8 +48,9 @@ AttendOp attendOverZeros(Fixture& f, uint32_t queries, uint32_t pages) {
   op.planes = {plane, plane};
   op.queries = {{zeros, 0, DType::F32, Layout::BTHD, 1, queries, 1, 64}};
   op.valuePlane = 1;
-  for (uint32_t page = 0; page < pages; page++)
+  for (uint32_t page = 0; page < pages; page++) {
     op.segments.push_back({zeros, {}, kTokens, 0, page * kTokens, 0});
+  }
   op.runs = {{0, queries, pages * kTokens - queries}};
   op.out = f.dense(DType::F32, Layout::BTHD, 1, queries, 1, 64);
   return op;

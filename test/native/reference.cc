@@ -89,8 +89,9 @@ float readFloat(const std::byte* source, DType dtype) {
   const uint32_t sign = (bits & 0x8000) << 16;
   const int exponent = static_cast<int>(bits >> 10) & 31;
   const uint32_t mantissa = bits & 0x3ff;
-  if (exponent == 31)
+  if (exponent == 31) {
     return floatOf(sign | (mantissa == 0 ? 0x7f800000 : 0x7fc00000 | mantissa << 13));
+  }
   const auto units = static_cast<float>(exponent == 0 ? mantissa : mantissa + 1024);
   return floatOf(sign | bitsOfFloat(std::ldexp(units, std::max(exponent, 1) - 25)));
 }
@@ -127,11 +128,13 @@ std::vector<float> readToken(const std::byte* token, const Format& format) {
 
 void writeToken(std::byte* token, const Format& format, const std::vector<float>& values) {
   if (isQuantized(format.dtype)) {
-    for (size_t i = 0; i < values.size(); i += format.groupSize)
+    for (size_t i = 0; i < values.size(); i += format.groupSize) {
       writeGroup(token, format, values.data(), i);
+    }
   } else {
-    for (size_t i = 0; i < values.size(); i++)
+    for (size_t i = 0; i < values.size(); i++) {
       writeFloat(token + i * bytesOf(format.dtype), format.dtype, values[i]);
+    }
   }
 }
 

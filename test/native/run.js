@@ -17,6 +17,13 @@ const { nativeSources } = require('../../scripts/native-sources');
 const ROOT = join(__dirname, '..', '..');
 const TIME_LIMIT_MS = 10 * 60 * 1000;
 const FLAGS = '-std=c++20 -ffp-contract=off -Isrc-native -Wall -Wextra -Werror -pthread'.split(' ');
+const ASAN_FLAGS = [
+  '-fsanitize=address,undefined',
+  '-fno-sanitize-recover=all',
+  // These two checks on every unrolled access would take most of the time to compile.
+  '-fno-sanitize-address-use-after-scope',
+  '-fno-sanitize=pointer-overflow',
+];
 
 const host = (process.env.CXX ?? 'c++').split(' ');
 const cross = (process.env.CXX_ARM64 ?? 'aarch64-linux-gnu-g++').split(' ');
@@ -33,7 +40,7 @@ const VARIANTS = {
   plain: { compiler: [...host, '-O3'], launcher: [], thinning: 1 },
   neon: { compiler: [...cross, '-O3', '-static'], launcher: ['qemu-aarch64'], thinning: 4 },
   asan: {
-    compiler: [...host, '-O1', '-g1', '-fsanitize=address,undefined', '-fno-sanitize-recover=all'],
+    compiler: [...host, '-O1', '-g1', ...ASAN_FLAGS],
     launcher: [],
     thinning: 3,
   },

@@ -1,5 +1,4 @@
-// Top-k selection equals a stable sort. Inputs are small integers, so scores are exact and often
-// tie.
+// Top-k selection equals a full sort. Inputs are small integers, so scores are exact and tie.
 #include <algorithm>
 #include <cmath>
 
@@ -9,8 +8,9 @@ namespace metalkv::test {
 namespace {
 
 void fillWithIntegers(Fixture& f, std::byte* target, DType dtype, uint64_t count) {
-  for (uint64_t i = 0; i < count; i++)
+  for (uint64_t i = 0; i < count; i++) {
     writeFloat(target + i * bytesOf(dtype), dtype, static_cast<float>(f.between(0, 4)) - 2);
+  }
 }
 
 std::vector<int32_t> selectPlainly(const TopKOp& op, uint32_t row, uint32_t column) {
@@ -27,20 +27,22 @@ std::vector<int32_t> selectPlainly(const TopKOp& op, uint32_t row, uint32_t colu
     double score = 0;
     for (uint32_t head = 0; head < op.queries.heads; head++) {
       double dot = 0;
-      for (size_t d = 0; d < key.size(); d++)
+      for (size_t d = 0; d < key.size(); d++) {
         dot += key[d] * readFloat(elementOf(op.queries, row, column, head, d), op.queries.dtype);
+      }
       score += readFloat(elementOf(op.weights, row, column, 0, head), op.weights.dtype) *
                (dot < 0 ? 0 : dot);
     }
     candidates.push_back({score, token.position});
   }
-  std::stable_sort(candidates.begin(), candidates.end(),
-                   [](const Candidate& a, const Candidate& b) {
-                     return a.score > b.score || (std::isnan(b.score) && !std::isnan(a.score));
-                   });
+  std::sort(candidates.begin(), candidates.end(), [](const Candidate& a, const Candidate& b) {
+    if (std::isnan(a.score) != std::isnan(b.score)) return std::isnan(b.score);
+    return std::isnan(a.score) || a.score == b.score ? a.position < b.position : a.score > b.score;
+  });
   std::vector<int32_t> best(op.out.dim, -1);
-  for (size_t i = 0; i < std::min(best.size(), candidates.size()); i++)
+  for (size_t i = 0; i < std::min(best.size(), candidates.size()); i++) {
     best[i] = static_cast<int32_t>(candidates[i].position);
+  }
   return best;
 }
 

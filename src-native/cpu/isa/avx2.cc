@@ -31,6 +31,11 @@ struct Avx2 {
   static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
+  static Floats inRegister(Floats v) {
+    asm("" : "+x"(v));
+    return v;
+  }
+
   static float largest(Floats v) {
     v = max(v, _mm256_permute2f128_ps(v, v, 1));
     v = max(v, _mm256_permute_ps(v, 0x4e));

@@ -35,6 +35,7 @@ struct Avx512 {
   static constexpr size_t kTileWidth = 2;
 
   static Floats mulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static Floats inRegister(Floats v) { return v; }
   static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
   static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
   static float largest(Floats v) { return _mm512_reduce_max_ps(v); }

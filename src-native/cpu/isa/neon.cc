@@ -21,6 +21,7 @@ struct Neon {
   static constexpr size_t kTileWidth = 4;
 
   static Floats mulAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  static Floats inRegister(Floats v) { return v; }
   static Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
   static Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
   static float largest(Floats v) { return vmaxnmvq_f32(v); }
@@ -61,15 +62,14 @@ struct Neon {
   }
 
   static Floats decodeQ8(const std::byte* source, Floats scale, Floats bias) {
-    const Bits packed = vdupq_n_u32(loadAs<uint32_t>(source));
+    const Bits packed = {loadAs<uint32_t>(source), 0, 0, 0};
     const Bits spread = {0xffffff00, 0xffffff01, 0xffffff02, 0xffffff03};  // 0xff selects a zero
     const uint8x16_t codes = vqtbl1q_u8(vreinterpretq_u8_u32(packed), vreinterpretq_u8_u32(spread));
     return mulAdd(vcvtq_f32_u32(vreinterpretq_u32_u8(codes)), scale, bias);
   }
 
   static Floats decodeQ4(const std::byte* source, Floats scale, Floats bias) {
-    // Each code stays where it is, as the bits worth 1 to 8 of a float that is 2^23, 2^19, 2^15 or
-    // 2^11.
+    // Each code stays where it is, in a carrier in which its lowest bit is worth 1.
     const Bits packed = vreinterpretq_u32_u16(vdupq_n_u16(loadAs<uint16_t>(source)));
     const Floats carrier = {0x1p23F, 0x1p19F, 0x1p15F, 0x1p11F};
     const Floats carried =

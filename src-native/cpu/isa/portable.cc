@@ -19,6 +19,9 @@ struct Portable {
   // Fused where that is faster.
   static Floats mulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
 
+  // Keeps the compiler from loading a value again for each use.
+  static Floats inRegister(Floats v) { return v; }
+
   // Where `b` is NaN these give NaN. Where only `a` is, they give `b` or NaN.
   static Floats max(Floats a, Floats b) { return a > b ? a : b; }
   static Floats min(Floats a, Floats b) { return a < b ? a : b; }

@@ -46,19 +46,25 @@ METALKV_INLINE void scoreTokens(const PlaneView& keys, size_t first, Band& band,
   do {
     Decoder<Isa, kType> decode[kTokens];
     METALKV_UNROLL
-    for (size_t t = 0; t < kTokens; t++)
+    for (size_t t = 0; t < kTokens; t++) {
       decode[t].enter(keys.affines, (first + t) * keys.affineStride + group);
+    }
 
     const float* const groupEnd = query + groupSize * kRows;
     do {
       prefetcher.step();
+      Vec<Isa> rows[kRows];
+      METALKV_UNROLL
+      for (size_t r = 0; r < kRows; r++) {
+        rows[r] = Isa::inRegister(load<Isa>(query + r * Isa::kLanes));
+      }
       METALKV_UNROLL
       for (size_t t = 0; t < kTokens; t++) {
         const Vec<Isa> key = decode[t](keys.tokens[first + t] + at);
         METALKV_UNROLL
         for (size_t r = 0; r < kRows; r++) {
           Vec<Isa>& dot = dots[t * kSlots + r];
-          dot = Isa::mulAdd(key, load<Isa>(query + r * Isa::kLanes), dot);
+          dot = Isa::mulAdd(key, rows[r], dot);
         }
       }
       query += kRows * Isa::kLanes;
@@ -148,15 +154,17 @@ void raiseBase(Band& band, size_t rows, Vec<Isa> peaks, size_t dim) {
   const Vec<Isa> base = load<Isa>(band.base.data());
   for (size_t slot = 0; slot < slots; slot++) {
     float peak = base[slot];
-    for (size_t lane = slot; lane < Isa::kLanes; lane += slots)
+    for (size_t lane = slot; lane < Isa::kLanes; lane += slots) {
       peak = peaks[lane] > peak ? peaks[lane] : peak;
+    }
     for (size_t lane = slot; lane < Isa::kLanes; lane += slots) band.base[lane] = peak;
   }
   const Vec<Isa> decay = powerOfTwo<Isa>(base - load<Isa>(band.base.data()));
   vectorAt<Isa>(band.total.data()) *= decay;
   for (size_t row = 0; row < rows; row++) {
-    for (size_t d = 0; d < dim; d += Isa::kLanes)
+    for (size_t d = 0; d < dim; d += Isa::kLanes) {
       vectorAt<Isa>(band.sums + d * rows + row * Isa::kLanes) *= decay[row];
+    }
   }
 }
 
@@ -170,8 +178,9 @@ void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
     store<Isa>(scores + count, splat<Isa>(-kInfinity));
     Vec<Isa> peaks = splat<Isa>(-kInfinity);
     for (size_t i = 0; i < count; i += Isa::kLanes) peaks = Isa::max(load<Isa>(scores + i), peaks);
-    if (Isa::largest(peaks - load<Isa>(band.base.data())) > kHeadroom)
+    if (Isa::largest(peaks - load<Isa>(band.base.data())) > kHeadroom) {
       raiseBase<Isa>(band, kRows, peaks, dim);
+    }
 
     const Vec<Isa> base = load<Isa>(band.base.data());
     Vec<Isa> total = {};

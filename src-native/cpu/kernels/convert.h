@@ -6,18 +6,25 @@
 namespace metalkv::cpu {
 
 template <class Isa, DType kFrom, DType kTo>
+METALKV_INLINE void convertVector(const std::byte* source, std::byte* target, uint64_t index) {
+  storeFloats<Isa, kTo>(target + index * bytesOf(kTo),
+                        loadFloats<Isa, kFrom>(source + index * bytesOf(kFrom)));
+}
+
+template <class Isa, DType kFrom, DType kTo>
 METALKV_INLINE void convertRun(const std::byte* source, std::byte* target, uint64_t count) {
-  for (; count >= Isa::kLanes; count -= Isa::kLanes) {
-    storeFloats<Isa, kTo>(target, loadFloats<Isa, kFrom>(source));
-    source += Decoder<Isa, kFrom>::kBytes;
-    target += Decoder<Isa, kTo>::kBytes;
+  if (count < Isa::kLanes) {
+    for (size_t i = 0; i < count; i++) {
+      storeFloat<kTo>(target + i * bytesOf(kTo), loadFloat<kFrom>(source + i * bytesOf(kFrom)));
+    }
+    return;
   }
-  for (size_t i = 0; i < count; i++) {
-    std::byte one[sizeof(Vec<Isa>)] = {};
-    std::memcpy(one, source + i * bytesOf(kFrom), bytesOf(kFrom));
-    storeFloats<Isa, kTo>(one, loadFloats<Isa, kFrom>(one));
-    std::memcpy(target + i * bytesOf(kTo), one, bytesOf(kTo));
+  // The last vector may overlap the one before it.
+  const uint64_t last = count - Isa::kLanes;
+  for (uint64_t i = 0; i < last; i += Isa::kLanes) {
+    convertVector<Isa, kFrom, kTo>(source, target, i);
   }
+  convertVector<Isa, kFrom, kTo>(source, target, last);
 }
 
 template <class Isa, DType kFrom>

@@ -58,8 +58,9 @@ METALKV_INLINE void multiplyLines(const Matrix& matrix, size_t first, const floa
 template <class Isa, Product kProduct, size_t kHeight>
 METALKV_INLINE void multiplyRest(const Matrix& matrix, size_t first, size_t lines,
                                  const float* tile, const float* decay, float* result) {
-  for (; first + kHeight <= lines; first += kHeight)
+  for (; first + kHeight <= lines; first += kHeight) {
     multiplyLines<Isa, kProduct, kHeight>(matrix, first, tile, decay, result);
+  }
   if constexpr (kHeight > 1)
     multiplyRest<Isa, kProduct, kHeight / 2>(matrix, first, lines, tile, decay, result);
 }
@@ -105,8 +106,9 @@ bool isFinite(const Matrix& values) {
     const float* line = values.data + t * values.stride;
     Vec<Isa> products = {};
     size_t d = 0;
-    for (; d + Isa::kLanes <= values.dim; d += Isa::kLanes)
+    for (; d + Isa::kLanes <= values.dim; d += Isa::kLanes) {
       products = Isa::mulAdd(load<Isa>(line + d), Vec<Isa>{}, products);
+    }
     for (; d < values.dim; d++) zero += line[d] * 0;
     zeros += products;
   }
@@ -133,8 +135,9 @@ void weighTile(float* scores, uint32_t tokens, const TileMask* mask, TileSoftmax
   for (size_t row = 0; row < kTileRows<Isa>; row += Isa::kLanes) {
     Vec<Isa>& base = vectorAt<Isa>(&softmax.base[row]);
     Vec<Isa> peak = base;
-    for (size_t t = 0; t < tokens; t++)
+    for (size_t t = 0; t < tokens; t++) {
       peak = Isa::max(load<Isa>(scores + t * kTileRows<Isa> + row), peak);
+    }
 
     Vec<Isa> added = {};
     for (size_t t = 0; t < tokens; t++) {
@@ -153,7 +156,7 @@ void weighTile(float* scores, uint32_t tokens, const TileMask* mask, TileSoftmax
 template <class Isa>
 void addRectified(const float* scores, uint32_t tokens, const float* weights, uint32_t rows,
                   float* totals) {
-  constexpr size_t kTokens = 4;
+  constexpr size_t kTokens = kScoreTokens;
   typename Isa::Ints lane = {};
   for (size_t i = 0; i < Isa::kLanes; i++) lane[i] = static_cast<int32_t>(i);
 
