@@ -4,7 +4,7 @@ import * as check from '../check';
 import type { FloatType } from '../device/dtype';
 import { expected, MetalKVError, show } from '../errors';
 import { roundUp } from '../storage/slab';
-import { checkingContents, readExactly, refusal, type Source } from './source';
+import { checkingHeader, readExactly, refusal, type Source } from './source';
 
 /** Parsing JSON blocks the event loop, and takes many times its size in memory. */
 export const MAX_HEADER_BYTES = 4 * 2 ** 20;
@@ -108,7 +108,7 @@ export async function readHeader(source: Source): Promise<Header> {
   }
   const bytes = Buffer.concat([start], LENGTH_BYTES + length);
   await readExactly(source, bytes.subarray(start.length), 'the header');
-  const header = checkingContents(source, 'its header', () => parseHeader(bytes));
+  const header = checkingHeader(source, () => parseHeader(bytes));
   const { size = header.fileBytes } = source;
   if (size === header.fileBytes) return header;
   const fault = size < header.fileBytes ? 'it is cut short' : 'it is too long';

@@ -62,7 +62,7 @@ export function streamFailure(action: 'read' | 'write', error: unknown): never {
 
 /** The error "Cannot load `source`: `reason`". */
 export function refusal(
-  source: Pick<Source, 'name'>,
+  source: Source,
   reason: string,
   code: 'ERR_CORRUPT' | 'ERR_UNSUPPORTED' | 'ERR_INCOMPATIBLE' = 'ERR_CORRUPT',
 ): MetalKVError {
@@ -79,13 +79,18 @@ export async function readExactly<T extends Uint8Array>(
   throw refusal(source, `it is cut short, in ${what}`);
 }
 
-/** Runs checks that were written for arguments on what a file says, and blames the file. */
-export function checkingContents<T>(source: Pick<Source, 'name'>, what: string, run: () => T): T {
+/** Checks that were written for arguments also run on what a file says. Then the file is to blame. */
+export function blame(source: Source, error: unknown): unknown {
+  if (!(error instanceof MetalKVError)) return error;
+  if (!['ERR_INVALID_ARGUMENT', 'ERR_OUT_OF_RANGE', 'ERR_CAPACITY'].includes(error.code))
+    return error;
+  return refusal(source, `its header is not valid. ${error.message}`);
+}
+
+export function checkingHeader<T>(source: Source, run: () => T): T {
   try {
     return run();
   } catch (error) {
-    const blamesArgument = ['ERR_INVALID_ARGUMENT', 'ERR_OUT_OF_RANGE', 'ERR_CAPACITY'];
-    if (!(error instanceof MetalKVError && blamesArgument.includes(error.code))) throw error;
-    throw refusal(source, `${what} is not valid. ${error.message}`);
+    throw blame(source, error);
   }
 }

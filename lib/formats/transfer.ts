@@ -1,7 +1,5 @@
 // Moves the stored bytes of tokens between pages and host memory, in batches of bounded size.
 
-import { setImmediate } from 'node:timers/promises';
-
 import type { Context, Resource } from '../device/context';
 import { rawBytes } from '../device/driver';
 import type { ByteRange } from '../device/packet';
@@ -81,33 +79,21 @@ export async function download(
  * Writes the spans into rows that nobody else knows yet. Memory is taken as the bytes arrive: a span
  * of the first plane adds its positions to the row, so those have to come first, and in order.
  */
-export function upload(
+export async function upload(
   { driver }: Context,
   layers: Layers,
   spans: readonly Span[],
   source: Uint8Array,
-): void {
+): Promise<void> {
   driver.assertUsable();
   for (const span of spans) {
     if (span.plane > 0) continue;
     Transaction.run((tx) => layers[span.layer].rows[span.row].planAppend([span], 0, 0, tx));
   }
-  driver.upload(rawBytes(rangesOf(layers, spans), source));
+  await driver.uploadAsync(rawBytes(rangesOf(layers, spans), source));
 }
 
 /** Releases what was held across an await, unless its device has gone meanwhile. */
 export function releaseAll(context: Context, resources: readonly Resource[]): void {
   if (!context.driver.closed) for (const resource of resources) resource.release();
-}
-
-const TURN_MS = 2;
-
-/** Gives a function to await between steps, which lets the event loop turn when that is due. */
-export function pacer(): () => Promise<void> {
-  let lastTurn = performance.now();
-  return async () => {
-    if (performance.now() - lastTurn < TURN_MS) return;
-    await setImmediate();
-    lastTurn = performance.now();
-  };
 }

@@ -1,6 +1,7 @@
 // A PrefixStore with time-outs, checked entries and counters.
 
 import { messageOf, MetalKVError } from '../errors';
+import { groupsOf } from '../formats/pacing';
 import { faultOf, payloadOf, seal } from './entry';
 import type { PrefixStore, StoreStats } from './prefix-store';
 
@@ -109,32 +110,5 @@ export class Connection {
 
   private timedOut(): Timeout {
     return new Timeout('ERR_IO', `The store did not answer within ${this.timeout} ms`);
-  }
-}
-
-export function groupsOf<T>(items: readonly T[], size: number): T[][] {
-  const count = Math.ceil(items.length / size);
-  return Array.from({ length: count }, (_, i) => items.slice(i * size, (i + 1) * size));
-}
-
-const IN_FLIGHT = 4;
-
-/** The result of `work` for each item, in order, with a few under way at once. None outlives it. */
-export async function* overlapped<Item, Result>(
-  items: Iterable<Item>,
-  work: (item: Item) => Promise<Result>,
-): AsyncGenerator<[Item, Result]> {
-  const running: Promise<[Item, Result]>[] = [];
-  const start = async (item: Item): Promise<[Item, Result]> => [item, await work(item)];
-  try {
-    for (const item of items) {
-      const task = start(item);
-      task.catch(() => {}); // It is awaited in its turn.
-      running.push(task);
-      if (running.length === IN_FLIGHT) yield await (running.shift() as typeof task);
-    }
-    for (let task; (task = running.shift());) yield await task;
-  } finally {
-    await Promise.allSettled(running);
   }
 }

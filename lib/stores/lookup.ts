@@ -1,8 +1,9 @@
 // Finds how far a store has a prompt, without reading its state.
 
+import { groupsOf } from '../formats/pacing';
 import { type Addresses, CHUNK_TOKENS, lastChunkOf } from './address';
 import { commonLength, readBranches } from './branches';
-import { type Connection, groupsOf } from './connection';
+import type { Connection } from './connection';
 
 const CHUNKS_PER_PROBE = 32;
 

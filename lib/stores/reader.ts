@@ -1,10 +1,11 @@
 import type { Cache } from '../caches/cache';
-import { pacer, releaseAll, upload } from '../formats/transfer';
+import { overlapped, pacer } from '../formats/pacing';
+import { releaseAll, upload } from '../formats/transfer';
 import { Image, LayerImage } from '../layer/image';
 import { isWindowed } from '../layer/spec';
 import { Transaction } from '../storage/transaction';
 import { type Addresses, CHUNK_TOKENS, keysOf, lastChunkOf, type Part } from './address';
-import { type Connection, overlapped } from './connection';
+import type { Connection } from './connection';
 import { findResumePoint, findRoute, type Route } from './lookup';
 
 /** One restore's reading of a store. Whatever goes wrong, it keeps the tokens read before that. */
@@ -117,7 +118,7 @@ export class Reader {
     for await (const [part, payload] of overlapped(parts, fetch)) {
       if (payload === 'absent') connection.totals.missing++;
       if (typeof payload === 'string') return false;
-      if (part.bytes > 0) upload(cache.context, layers, part.spans, payload);
+      if (part.bytes > 0) await upload(cache.context, layers, part.spans, payload);
       onLoaded?.(part);
       await this.pause();
     }

@@ -1,12 +1,13 @@
 // Writes to a store what it lacks of a prompt.
 
 import { MetalKVError } from '../errors';
-import { download, pacer, type Span } from '../formats/transfer';
+import { forEachOverlapped, pacer } from '../formats/pacing';
+import { download, type Span } from '../formats/transfer';
 import type { Image } from '../layer/image';
 import type { Prompt } from '../prefix/tier';
 import { Addresses, keysOf, lastChunkOf, type Part } from './address';
 import { addBranch } from './branches';
-import { type Connection, overlapped } from './connection';
+import type { Connection } from './connection';
 import { newEntry, payloadOf } from './entry';
 
 /** A prompt that took more of a store than this would push out its own start. */
@@ -60,9 +61,7 @@ export async function writePrompt(connection: Connection, job: Job): Promise<boo
   if (absent.size > 0) {
     // What is there already must not be evicted to make room for the rest.
     await connection.touch(keys.filter((_, i) => present[i]));
-    const pause = pacer();
-    const writes = overlapped(units, (unit) => writeUnit(connection, job, unit, absent));
-    while (!(await writes.next()).done) await pause();
+    await forEachOverlapped(units, (unit) => writeUnit(connection, job, unit, absent));
   }
   await connection.touch(keys);
   return complete;

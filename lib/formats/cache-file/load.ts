@@ -10,16 +10,17 @@ import type { Layer } from '../../layer/layer';
 import { isWindowed, oldestAt } from '../../layer/spec';
 import { checkRowCount, construct, type Fill, leavesOf, planeCount, populate } from '../contents';
 import { checkSignal } from '../options';
+import { pacer } from '../pacing';
 import { type Header, readHeader, type TensorShape } from '../safetensors';
 import {
-  checkingContents,
+  checkingHeader,
   fileSource,
   readExactly,
   refusal,
   type Source,
   streamSource,
 } from '../source';
-import { type Batch, pacer, upload } from '../transfer';
+import { type Batch, upload } from '../transfer';
 import { alternatingBuffers, Layout, verifyChecksums } from './layout';
 import { type LayerRecord, readManifest } from './manifest';
 
@@ -76,7 +77,7 @@ function isReadable(value: unknown): value is Readable {
 async function load(device: Device, source: Source, signal?: AbortSignal): Promise<LoadedCache> {
   const header = await readHeader(source);
   const { lengths, layers, metadata } = await readManifest(source, header);
-  const { cache, fills, layout } = checkingContents(source, 'its header', () => {
+  const { cache, fills, layout } = checkingHeader(source, () => {
     const cache = construct(device, layers);
     checkRowCount(planeCount(cache), lengths.length);
     const fills = leavesOf(layers).map((record, i) =>
@@ -139,7 +140,7 @@ async function readLayers(
   for await (const [batch, bytes] of readAhead(source, layout)) {
     signal?.throwIfAborted();
     layout.accumulate(checksums, batch, bytes);
-    upload(cache.context, cache.leaves, batch.spans, bytes);
+    await upload(cache.context, cache.leaves, batch.spans, bytes);
     await pause();
   }
   const stored = await readExactly(source, Buffer.alloc(checksums.byteLength), 'the checksums');

@@ -21,7 +21,7 @@ import {
 import { layoutOf } from '../mlx/layout';
 import { metadataUnder } from '../options';
 import { entriesOf, type Header, parseJson } from '../safetensors';
-import { checkingContents, readExactly, refusal, type Source } from '../source';
+import { checkingHeader, readExactly, refusal, type Source } from '../source';
 
 export const VERSION = 1;
 export const USER_PREFIX = 'user.';
@@ -84,7 +84,7 @@ export async function readManifest(
   }
   if (!intact) throw refusal(source, 'its header is damaged: the checksum does not match');
 
-  return checkingContents(source, 'its header', () => {
+  return checkingHeader(source, () => {
     check.oneOf(VERSION_KEY, version, [String(VERSION)]);
     const json = parseJson(MANIFEST_KEY, header.metadata.get(MANIFEST_KEY) ?? '');
     const given = check.options(MANIFEST_KEY, json, ['lengths', 'layers']);

@@ -9,9 +9,10 @@ import { filePath, writeFully } from '../../io/file';
 import { publishFile } from '../../io/publish';
 import { captureRows, checkRowCount, planeCount } from '../contents';
 import { checkMetadata, checkSignal } from '../options';
+import { pacer } from '../pacing';
 import { makeHeader } from '../safetensors';
 import { streamFailure } from '../source';
-import { download, pacer, releaseAll } from '../transfer';
+import { download, releaseAll } from '../transfer';
 import { alternatingBuffers, Layout } from './layout';
 import { manifestEntries, USER_PREFIX } from './manifest';
 

@@ -1,0 +1,180 @@
+// The layer of mlx-lm that holds what a layer of ours does.
+
+import type { LayerCache } from '../../caches/layer-cache';
+import { MLACache } from '../../caches/mla-cache';
+import { RecurrentCache } from '../../caches/recurrent-cache';
+import { type FloatType, isQuantized, type Plane } from '../../device/dtype';
+import { MetalKVError } from '../../errors';
+import { isWindowed, sinksAnd } from '../../layer/spec';
+import { countPositions } from '../../storage/page';
+import type { Fill, Tree } from '../contents';
+import { ELEMENT_TYPE_OF } from '../safetensors';
+import type { Document } from './document';
+import { ATTENTION_CLASSES, type AttentionClass, type Fields, type Place } from './layout';
+import type { PlacedRow } from './rows';
+
+/** Tensors that one plane of a layer fills. */
+export interface Output {
+  readonly from: LayerCache;
+  readonly plane: number;
+  readonly tensors: readonly string[];
+  readonly rows: readonly PlacedRow[];
+}
+
+/** A layer's rows as mlx-lm has them: in time order, and padded on the left to `slots`. */
+interface Arrangement {
+  readonly className: AttentionClass;
+  readonly fields: Fields;
+  readonly slots: number;
+  readonly rows: readonly PlacedRow[];
+}
+
+/** Describes layers in a document, and lists the tokens that remain to be written. */
+export class Exporter {
+  readonly outputs: Output[] = [];
+
+  constructor(
+    private readonly document: Document,
+    private readonly chunked: boolean,
+  ) {}
+
+  add(node: Tree<LayerCache>, place: Place): void {
+    if (Array.isArray(node)) {
+      this.document.addClass(place, 'CacheList');
+      node.forEach((member, i) => this.add(member, place.child(i)));
+    } else if (node instanceof RecurrentCache) {
+      this.addStates(node, place);
+    } else if (node instanceof MLACache && node.dsa) {
+      // As mlx-lm's sparse attention has it: the indexer is a second cache.
+      this.document.addClass(place, 'CacheList');
+      this.addAttention(node, place.child(0), [0, 1]);
+      this.addAttention(node, place.child(1), this.document.layout === '0.31' ? [2] : [2, 2]);
+    } else {
+      this.addAttention(node, place, [...node.layer.spec.planes.keys()]);
+    }
+  }
+
+  private addStates(from: RecurrentCache, place: Place): void {
+    const { document } = this;
+    const rows = fillsOf(from).map(({ length, oldest }) => {
+      const runs = length > 0 ? [{ start: length - 1, end: length, slot: 0 }] : [];
+      return { length, oldest, runs };
+    });
+    document.addClass(place, 'ArraysCache');
+    from.layer.spec.planes.forEach(({ dtype }, plane) => {
+      const name = document.layout === '0.31' ? place.item(plane) : place.item(0, plane);
+      const shape = [rows.length, ...from.shapes[plane]];
+      document.addTensor(name, ELEMENT_TYPE_OF[dtype as FloatType], shape);
+      this.outputs.push({ from, plane, tensors: [name], rows });
+    });
+    document.addNoFields(place);
+  }
+
+  /** `planes` are those of its keys and values. Values that it lacks have no width. */
+  private addAttention(from: LayerCache, place: Place, planes: readonly number[]): void {
+    const { document } = this;
+    const { className, fields, slots, rows } = this.arrange(from, place);
+    document.addClass(place, className);
+    for (const index of [0, 1]) {
+      const plane = planes.at(index);
+      const { dtype, heads, dim, groupSize, scaleDtype } =
+        from.layer.spec.planes[plane ?? planes[0]];
+      const tensors = place.plane(index, isQuantized(dtype));
+      const shape = (size: number): number[] => [rows.length, heads, slots, size];
+      if (isQuantized(dtype)) {
+        const [codes, ...groups] = tensors;
+        document.addTensor(codes, 'U32', shape((dim * bitsOf(dtype)) / 32));
+        for (const name of groups) {
+          document.addTensor(name, ELEMENT_TYPE_OF[scaleDtype], shape(dim / groupSize));
+        }
+      } else {
+        document.addTensor(
+          tensors[0],
+          ELEMENT_TYPE_OF[dtype],
+          shape(plane === undefined ? 0 : dim),
+        );
+      }
+      if (plane !== undefined) this.outputs.push({ from, plane, tensors, rows });
+    }
+    if (ATTENTION_CLASSES[className].batched) {
+      const lengths = rows.map(({ length }) => length);
+      const leftPadding = lengths.map((length) => slots - length);
+      document.addIntegers(place.item(2), lengths);
+      document.addIntegers(place.item(3), leftPadding);
+    }
+    document.addFields(place, className, fields);
+  }
+
+  private arrange(from: LayerCache, place: Place): Arrangement {
+    const { spec } = from.layer;
+    const { window, sinks, planes } = spec;
+    const fills = fillsOf(from);
+    const refuse = (what: string): MetalKVError =>
+      new MetalKVError(
+        'ERR_UNSUPPORTED',
+        `Cannot save layer ${place.label} (${from.signature()}): mlx-lm has no class for ${what}`,
+      );
+    const className = classOf(from, fills, this.chunked, refuse);
+    const offset = fills.reduce((longest, { length }) => Math.max(longest, length), 0);
+    const start = fills.reduce((latest, { oldest }) => Math.max(latest, oldest), 0);
+    const isChunked = className === 'ChunkedKVCache';
+    if (isChunked && start > 0 && this.document.layout === '0.31') {
+      throw refuse('a chunked layer that has dropped tokens, before 0.32');
+    }
+
+    const held = fills.map(({ length, oldest }) => {
+      if (isChunked) return sinksAnd(spec, start, length);
+      if (oldest > Math.max(length - window, sinks)) throw refuse('a ring that is not full');
+      return sinksAnd(spec, length - window, length);
+    });
+    const slots = held.reduce((most, ranges) => Math.max(most, countPositions(ranges)), 0);
+    const rows = held.map((ranges, row) => ({
+      ...fills[row],
+      runs: ranges.map((range, i) => ({ ...range, slot: slots - countPositions(ranges.slice(i)) })),
+    }));
+    const { dtype, groupSize } = planes[0];
+    // Each class takes those that it has.
+    const fields = {
+      offset,
+      idx: slots,
+      groupSize,
+      bits: bitsOf(dtype),
+      keep: sinks,
+      maxSize: sinks + window,
+      chunkSize: window,
+      startPosition: start,
+    };
+    return { className, fields, slots, rows };
+  }
+}
+
+const bitsOf = (dtype: Plane['dtype']): number => (dtype === 'q4' ? 4 : 8);
+
+/** A cache with no rows is written as one empty row. */
+function fillsOf({ layer: { rows } }: LayerCache): Fill[] {
+  if (rows.length === 0) return [{ length: 0, oldest: 0 }];
+  return rows.map(({ length, oldest }) => ({ length, oldest }));
+}
+
+function classOf(
+  { layer: { spec } }: LayerCache,
+  fills: readonly Fill[],
+  chunked: boolean,
+  refuse: (what: string) => MetalKVError,
+): AttentionClass {
+  const dtypes = spec.planes.map(({ dtype }) => dtype);
+  const alike = (className: AttentionClass, what: string): AttentionClass => {
+    if (fills.every(({ length }) => length === fills[0].length)) return className;
+    throw refuse(`${what} rows of different lengths`);
+  };
+  if (dtypes.some(isQuantized)) {
+    if (isWindowed(spec)) throw refuse('a quantized window');
+    if (dtypes[0] !== dtypes[1]) throw refuse(`keys in ${dtypes[0]} with values in ${dtypes[1]}`);
+    return alike('QuantizedKVCache', 'quantized');
+  }
+  if (!isWindowed(spec)) return fills.length > 1 ? 'BatchKVCache' : 'KVCache';
+  if (chunked && spec.sinks > 0) throw refuse('a chunked layer with sinks');
+  if (chunked) return alike('ChunkedKVCache', 'chunked');
+  if (spec.sinks > 0) return alike('RotatingKVCache', 'sinks in');
+  return fills.length > 1 ? 'BatchRotatingKVCache' : 'RotatingKVCache';
+}

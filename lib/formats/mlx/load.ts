@@ -1,0 +1,81 @@
+import type { ModelCache } from '../../caches/model-cache';
+import * as check from '../../check';
+import { contextOf, type Device } from '../../device/device';
+import { MAX_POSITION } from '../../device/dtype';
+import { filePath, type InputFile, withInputFile } from '../../io/file';
+import { type LayerSpec, oldestAt } from '../../layer/spec';
+import type { LoadedCache, LoadOptions } from '../cache-file/load';
+import { construct, heldBy, leavesOf, populate } from '../contents';
+import { checkSignal } from '../options';
+import { forEachOverlapped } from '../pacing';
+import { checkingHeader, fileSource } from '../source';
+import { bytesOfSpan, upload } from '../transfer';
+import { readPlan } from './plan';
+import { clipRun, type PlacedRow } from './rows';
+import { type Piece, piecesOf, weave } from './tokens';
+
+/** The options of `loadMlxPromptCache`. */
+export interface MlxLoadOptions extends LoadOptions {
+  /** How many tokens it has seen, if the file does not say: with only recurrent layers, default 1. */
+  offset?: number;
+}
+
+/**
+ * Loads a prompt cache that mlx-lm saved, with every value's bits as they are. A layer that no cache
+ * here can represent is `ERR_UNSUPPORTED`, with its number and class.
+ *
+ * @example
+ * ```ts
+ * const { cache, metadata } = await loadMlxPromptCache(device, 'prompt.safetensors');
+ * ```
+ */
+export async function loadMlxPromptCache(
+  device: Device,
+  path: string | URL,
+  options?: MlxLoadOptions,
+): Promise<LoadedCache<ModelCache>> {
+  const context = contextOf(device);
+  const given = check.options('options', options, ['offset', 'signal']);
+  const offset =
+    given.offset === undefined ? undefined : check.integer('offset', given.offset, 0, MAX_POSITION);
+  const signal = checkSignal(given.signal);
+
+  return withInputFile(filePath('path', path), async (file) => {
+    const { layers, metadata } = await readPlan(file, offset);
+    const cache = checkingHeader(fileSource(file), () => construct(device, layers));
+    const { leaves } = cache;
+    const planned = leavesOf(layers);
+    const rows = planned.map((layer, i) => layer.rows.map((row) => keptOf(leaves[i].spec, row)));
+    await populate(cache, rows, async () => {
+      for (const [layer, { spec }] of leaves.entries()) {
+        for (const [plane, format] of spec.planes.entries()) {
+          const tensors = planned[layer].stored.planes[plane];
+          for (const piece of piecesOf({ layer, plane }, format, tensors, rows[layer])) {
+            signal?.throwIfAborted();
+            await upload(context, leaves, [piece.span], await readPiece(file, piece));
+          }
+        }
+      }
+      // There is no checksum, and mlx-lm overwrites a file in place.
+      await file.requireUnchanged();
+    });
+    return { cache: cache as ModelCache, metadata };
+  });
+}
+
+/** A row without the positions that lie behind the window and its slack. */
+function keptOf(spec: LayerSpec, { length, oldest, runs }: PlacedRow): PlacedRow {
+  const fill = { length, oldest: Math.max(oldest, oldestAt(spec, length)) };
+  const kept = heldBy(spec, fill).flatMap((range) => runs.flatMap((run) => clipRun(run, range)));
+  return { ...fill, runs: kept };
+}
+
+async function readPiece(file: InputFile, { span, strips }: Piece): Promise<Uint8Array> {
+  const tokens = Buffer.allocUnsafeSlow(bytesOfSpan(span));
+  await forEachOverlapped(strips, async (strip) => {
+    const bytes = strip.words ? Buffer.allocUnsafeSlow(strip.bytes) : tokens;
+    await file.readInto(bytes, strip.offset);
+    weave(bytes, strip, span, tokens);
+  });
+  return tokens;
+}

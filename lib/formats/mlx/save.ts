@@ -1,0 +1,101 @@
+import type { FileHandle } from 'node:fs/promises';
+
+import { type Cache, checkCache } from '../../caches/cache';
+import * as check from '../../check';
+import { expected } from '../../errors';
+import { filePath, writeFully } from '../../io/file';
+import { publishFile } from '../../io/publish';
+import type { SaveOptions } from '../cache-file/save';
+import { captureRows, checkRowCount, planeCount, treeOf } from '../contents';
+import { checkMetadata, checkSignal } from '../options';
+import { forEachOverlapped } from '../pacing';
+import type { TensorEntry } from '../safetensors';
+import { bytesOfSpan, download, releaseAll } from '../transfer';
+import { Document } from './document';
+import { Exporter } from './export';
+import { type MlxLayout, Place, PREFIXES } from './layout';
+import { type Piece, piecesOf, unweave } from './tokens';
+
+/** The options of `saveMlxPromptCache`. */
+export interface MlxSaveOptions extends SaveOptions {
+  /** The mlx-lm that will read it: `'0.32'` (the default) or later, or `'0.31'`. Neither reads both. */
+  mlxLm?: MlxLayout;
+  /** Writes layers with a window as `ChunkedKVCache`, which Llama 4 uses. Default false. */
+  chunked?: boolean;
+}
+
+/**
+ * Saves a model's cache, or one layer, for mlx-lm's `load_prompt_cache`. Like `saveCache` it captures
+ * the moment of the call and replaces the file atomically. A layer that no class of mlx-lm can
+ * represent is `ERR_UNSUPPORTED`.
+ *
+ * @example
+ * ```ts
+ * await saveMlxPromptCache(model, 'prompt.safetensors', { metadata: { model: 'qwen3-8b' } });
+ * ```
+ */
+export async function saveMlxPromptCache(
+  cache: Cache,
+  path: string | URL,
+  options?: MlxSaveOptions,
+): Promise<void> {
+  const { context, leaves } = checkCache('cache', cache);
+  const target = filePath('path', path);
+  const given = check.options('options', options, ['metadata', 'signal', 'mlxLm', 'chunked']);
+  const { mlxLm = '0.32', chunked = false } = given;
+  const layout = check.oneOf('mlxLm', mlxLm, ['0.31', '0.32']);
+  const document = new Document(layout, checkNestable(given.metadata, PREFIXES[layout].user));
+  const exporter = new Exporter(document, check.boolean('chunked', chunked));
+  const signal = checkSignal(given.signal);
+  cache.assertAligned('save');
+  checkRowCount(planeCount(cache), cache.batchSize);
+  [treeOf(cache)].flat().forEach((layer, i) => exporter.add(layer, Place.ofLayer(layout, i)));
+  const header = document.header();
+  const byName = new Map(header.tensors.map((tensor) => [tensor.name, tensor]));
+  const entryOf = (name: string): TensorEntry => byName.get(name) as TensorEntry;
+  const images = captureRows(cache);
+
+  async function write(file: FileHandle): Promise<void> {
+    await writeFully(file, header.bytes, 0);
+    // What is not written is zero: padding, the states of empty rows, and False.
+    await file.truncate(header.fileBytes);
+    await forEachOverlapped(document.constants, ([name, bytes]) =>
+      writeFully(file, bytes, entryOf(name).offset),
+    );
+    for (const { from, plane, tensors, rows } of exporter.outputs) {
+      const at = { layer: leaves.indexOf(from.layer), plane };
+      for (const piece of piecesOf(at, from.layer.spec.planes[plane], tensors.map(entryOf), rows)) {
+        signal?.throwIfAborted();
+        const tokens = Buffer.allocUnsafeSlow(bytesOfSpan(piece.span));
+        await download(context, images, [piece.span], tokens);
+        await writePiece(file, piece, tokens);
+      }
+    }
+  }
+
+  try {
+    await publishFile(target, write, { signal });
+  } finally {
+    releaseAll(context, images);
+  }
+}
+
+function writePiece(file: FileHandle, { span, strips }: Piece, tokens: Uint8Array): Promise<void> {
+  return forEachOverlapped(strips, (strip) =>
+    writeFully(file, unweave(tokens, strip, span), strip.offset),
+  );
+}
+
+/** mlx-lm takes the dots in keys for nesting, and would lose a value that is also a branch. */
+function checkNestable(metadata: unknown, prefix: string): [string, string][] {
+  const entries = checkMetadata(metadata, prefix);
+  const keys = new Set(entries.map(([key]) => key));
+  for (const key of keys) {
+    const steps = key.split('.');
+    const isBranchOfKey = steps.some((_, i) => keys.has(steps.slice(0, i).join('.')));
+    if (!isBranchOfKey && !steps.includes('')) continue;
+    const what = 'names joined by dots, which do not continue another key,';
+    throw expected('each key of metadata', what, key.slice(prefix.length));
+  }
+  return entries;
+}
