@@ -9,7 +9,12 @@
 
 #include <node_api.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
+
+#if NAPI_VERSION < 8
+#error "metal_kv.h needs the type tags of Node-API 8"
+#endif
 
 // Later versions only add members to the end of metalkv_api.
 #define METALKV_API_VERSION 1
@@ -21,11 +26,11 @@
 extern "C" {
 #endif
 
-// Valid until the cache next changes, or the tensor is disposed. Work that is encoded by then
-// keeps the memory alive until it has run.
+// Yours to use from begin_work until you return to JavaScript. Work that is encoded by then keeps
+// the memory alive until it has run.
 typedef struct metalkv_buffer {
   void* metal_buffer;  // id<MTLBuffer>; NULL on the CPU backend
-  void* contents;      // on the CPU backend, use it after begin_work
+  void* contents;      // the host's address; with Metal, queued work may not have written it yet
   uint64_t bytes;
 } metalkv_buffer;
 
@@ -42,8 +47,8 @@ typedef struct metalkv_api {
   // The id<MTLDevice> behind `device.handle`, or NULL on the CPU backend.
   bool (*get_metal_device)(napi_env env, napi_value device, void** result);
 
-  // The memory behind `buffer.handle`, for a buffer from `locate` or `pageTable`.
-  bool (*get_buffer)(napi_env env, napi_value buffer, metalkv_buffer* result);
+  // The memory behind `buffer.handle`, for a buffer from `locate` or `pageTable` on that device.
+  bool (*get_buffer)(napi_env env, napi_value device, napi_value buffer, metalkv_buffer* result);
 
   // The open id<MTLCommandBuffer>. What you encode runs after all earlier work of metal-kv and
   // before all later work. End your encoders before you return to JavaScript, and do not commit.

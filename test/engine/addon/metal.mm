@@ -1,0 +1,69 @@
+#import <Metal/Metal.h>
+
+#include <array>
+#include <initializer_list>
+#include <stdexcept>
+
+#include "kernels.h"
+#include "shader-source.h"
+
+namespace engine {
+namespace {
+
+constexpr NSUInteger kThreads = 32;
+
+// A real engine would keep its pipelines.
+id<MTLComputePipelineState> makePipeline(id<MTLDevice> device, NSString* kernel) {
+  MTLCompileOptions* options = [[MTLCompileOptions alloc] init];
+  options.languageVersion = MTLLanguageVersion2_4;
+  options.fastMathEnabled = NO;
+  NSString* source = [NSString stringWithUTF8String:metalkv::kShaderSource];
+  NSError* error = nil;
+  id<MTLLibrary> library = [device newLibraryWithSource:source options:options error:&error];
+  id<MTLFunction> function = [library newFunctionWithName:kernel];
+  id<MTLComputePipelineState> pipeline =
+      function != nil ? [device newComputePipelineStateWithFunction:function error:&error] : nil;
+  if (pipeline == nil) throw std::runtime_error("Metal could not build the engine's kernel");
+  return pipeline;
+}
+
+// One thread for each of sizes[0].
+void dispatch(Turn turn, const char* kernel, std::array<uint32_t, 2> sizes,
+              std::initializer_list<Place> places) {
+  @autoreleasepool {
+    id<MTLComputePipelineState> pipeline =
+        makePipeline((__bridge id<MTLDevice>)turn.device, [NSString stringWithUTF8String:kernel]);
+    id<MTLCommandBuffer> commands = (__bridge id<MTLCommandBuffer>)turn.commandBuffer;
+    id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
+    [encoder setComputePipelineState:pipeline];
+    [encoder setBytes:sizes.data() length:sizeof(sizes) atIndex:0];
+    NSUInteger index = 1;
+    for (const Place& place : places) {
+      [encoder setBuffer:(__bridge id<MTLBuffer>)place.native offset:place.offset atIndex:index++];
+    }
+    [encoder dispatchThreadgroups:MTLSizeMake((sizes[0] + kThreads - 1) / kThreads, 1, 1)
+            threadsPerThreadgroup:MTLSizeMake(kThreads, 1, 1)];
+    [encoder endEncoding];
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate(void* device, uint64_t bytes) {
+  @autoreleasepool {
+    id<MTLDevice> metal = (__bridge id<MTLDevice>)device;
+    id<MTLBuffer> buffer = [metal newBufferWithLength:bytes options:MTLResourceStorageModeShared];
+    return {(__bridge_retained void*)buffer,
+            [](void* owned) { (void)(__bridge_transfer id)owned; }};
+  }
+}
+
+void produce(Turn turn, Place target, uint32_t count, uint32_t first) {
+  dispatch(turn, "produce", {count, first}, {target});
+}
+
+void score(Turn turn, Place keys, Place values, Place out, uint32_t tokens, uint32_t width) {
+  dispatch(turn, "score", {tokens, width}, {keys, values, out});
+}
+
+}  // namespace engine
