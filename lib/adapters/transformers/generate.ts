@@ -21,7 +21,7 @@ import { appendPresent, findMisshapen, pastOf } from './state';
 export interface StorageOptions {
   /** How keys are stored. Default: in the type that the model gives them. */
   dtype?: StorageType;
-  /** How values are stored. Default: `dtype`, or the type that the model gives them. */
+  /** How values are stored. Default: like keys. */
   valueDtype?: StorageType;
   /** Values that share a scale and a bias in q8 and q4: 32, 64 (the default) or 128. */
   groupSize?: number;
@@ -81,7 +81,7 @@ class Generator {
         headDim: keys.dim,
         valueDim: values.dim,
         dtype: given.dtype ?? keys.dtype,
-        valueDtype: given.valueDtype ?? given.dtype ?? values.dtype,
+        valueDtype: given.valueDtype,
         groupSize: given.groupSize,
       }),
     );
@@ -185,7 +185,9 @@ function resumeArguments(prompt: TokenTensor, past: PastKeyValues): GenerateArgu
 
 /** From the same places as in transformers.js, and in its order. */
 function wantsDictionary(model: PeerModel, args: GenerateArguments): boolean {
-  return [args, args.generation_config, model.generation_config, model.config]
-    .map((source) => source?.return_dict_in_generate)
-    .find((wanted) => wanted !== undefined) ?? false;
+  return (
+    [args, args.generation_config, model.generation_config, model.config]
+      .map((source) => source?.return_dict_in_generate)
+      .find((wanted) => wanted !== undefined) ?? false
+  );
 }

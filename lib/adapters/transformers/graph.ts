@@ -47,8 +47,8 @@ export function graphOf(model: PeerModel): Graph {
   const layers = [...numbers].map((number) => {
     const keys = stateInput(model, inputs, `past_key_values.${number}.key`);
     const values = stateInput(model, inputs, `past_key_values.${number}.value`);
-    if (keys.heads === values.heads) return { keys, values };
-    throw unsupported(model, `'${keys.name}' and '${values.name}' differ in their heads`);
+    if (keys.heads === values.heads && keys.dtype === values.dtype) return { keys, values };
+    throw unsupported(model, `'${keys.name}' and '${values.name}' differ in their heads or type`);
   });
   const identity = `${model.config.model_type}/${model.sessions.model.config?.dtype}`;
   return { identity, layers, maxTokens: fixedRopeLength(model.config) };

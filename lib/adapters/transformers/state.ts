@@ -16,10 +16,9 @@ export function pastOf(
 ): PastKeyValues {
   const tensors: Record<string, PeerTensor> = {};
   graph.layers.forEach(({ keys, values }, index) => {
-    const dtype = keys.dtype === values.dtype ? keys.dtype : 'f32';
-    using fetched = cache.layers[index].fetch({ layout: 'BHTD', dtype });
-    tensors[keys.name] = toPeer(fetched.keys, keys, TensorClass);
-    tensors[values.name] = toPeer(fetched.values, values, TensorClass);
+    using fetched = cache.layers[index].fetch({ layout: 'BHTD', dtype: keys.dtype });
+    tensors[keys.name] = toPeer(fetched.keys, TensorClass);
+    tensors[values.name] = toPeer(fetched.values, TensorClass);
   });
   return new PastKeyValues(tensors);
 }
@@ -49,9 +48,9 @@ export function appendPresent(
   });
 }
 
-function toPeer(tensor: Tensor, { dtype }: StateInput, TensorClass: PeerTensorClass): PeerTensor {
+function toPeer(tensor: Tensor, TensorClass: PeerTensorClass): PeerTensor {
   const shape = [...tensor.shape];
-  if (dtype === 'f32') return new TensorClass('float32', tensor.toFloat32Array(), shape);
+  if (tensor.dtype === 'f32') return new TensorClass('float32', tensor.toFloat32Array(), shape);
   // ONNX Runtime takes the bits as a Uint16Array, whether or not Node has a Float16Array.
   return new TensorClass('float16', tensor.readInto(newHostArray(Uint16Array, tensor.size)), shape);
 }
