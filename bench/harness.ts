@@ -35,12 +35,21 @@ export interface SkippedRow {
 
 export type Row = MeasuredRow | SkippedRow;
 
-/** A suite runs in a process of its own, in which `gc()` is exposed. It must not print to stdout. */
+/** A suite runs in a process of its own, in which `gc()` is exposed. */
 export interface Suite {
   title: string;
   /** The sizes and settings that its rows share, in a sentence or two of Markdown. */
   setting: string;
   run(): Promise<Row[]> | AsyncIterable<Row>;
+}
+
+/** What a run of a suite found. One that failed has the rows from before the failure. */
+export interface SuiteResult extends Omit<Suite, 'run'> {
+  name: string;
+  rows: Row[];
+  failed: boolean;
+  /** Says why the figures cannot be trusted, if they cannot. */
+  warning?: string;
 }
 
 /** How many times as fast as the reference we are, from two times or two rates. */

@@ -5,8 +5,11 @@ import { once } from 'node:events';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 
-import { alignColumns, cellsOf, HEADINGS } from './format';
-import type { Row } from './harness';
+import type { SuiteResult } from './harness';
+import { checkSameMachine, writeDocs } from './report/docs';
+import { formatTable } from './report/format';
+import { describeMachine, formatMachine, loadWarning } from './report/machine';
+import { installPeers } from './support/peers';
 import type { Message } from './worker';
 
 /** In the order in which they run. Each is the `suite` that the module of its name exports. */
@@ -25,18 +28,14 @@ const SUITES = [
 
 const USAGE = `Usage: npm run bench -- [options] [suite...]
 
-Suites (default: all): ${SUITES.join(', ')}
+Suites (default: all): ${SUITES.join(' ')}
 
-  --json   print the results as JSON (with npm, add --silent before the --)
-  --help   print this`;
+  --install-peers  install ggml, ONNX Runtime and mlx-lm under build/, and stop
+  --json           print the results as JSON (use npm run --silent)
+  --write-docs     put the results into docs/performance.md
+  --help           print this
 
-export interface SuiteResult {
-  name: string;
-  title: string;
-  setting: string;
-  rows: Row[];
-  failed: boolean;
-}
+METAL_KV_BENCH_PYTHON names a Python that already has the peers' packages.`;
 
 async function runSuite(name: string): Promise<SuiteResult> {
   const result: SuiteResult = { name, title: name, setting: '', rows: [], failed: false };
@@ -49,28 +48,49 @@ async function runSuite(name: string): Promise<SuiteResult> {
     else Object.assign(result, message);
   });
   const [status] = await once(worker, 'close');
-  return { ...result, failed: status !== 0 };
+  return { ...result, failed: status !== 0, warning: loadWarning() };
+}
+
+function summarize(results: SuiteResult[]): string {
+  const rows = results.flatMap((result) => result.rows);
+  const verdicts = rows.flatMap((row) => (row.kind === 'skipped' ? [] : (row.met ?? [])));
+  const skipped = rows.filter((row) => row.kind === 'skipped').length;
+  const failed = results.filter((result) => result.failed).map((result) => result.name);
+  return [
+    `${verdicts.filter(Boolean).length} of ${verdicts.length} targets met.`,
+    ...(skipped > 0 ? [`Rows not measured: ${skipped}.`] : []),
+    ...(failed.length > 0 ? [`Suites that failed: ${failed.join(', ')}.`] : []),
+  ].join(' ');
 }
 
 async function main(): Promise<void> {
+  const flag = { type: 'boolean' } as const;
   const { values: options, positionals } = parseArgs({
     allowPositionals: true,
-    options: { json: { type: 'boolean' }, help: { type: 'boolean' } },
+    options: { 'install-peers': flag, json: flag, 'write-docs': flag, help: flag },
   });
   if (options.help) return console.log(USAGE);
+  if (options['install-peers']) return installPeers();
   const unknown = positionals.find((name) => !SUITES.includes(name));
   if (unknown) throw new Error(`There is no suite "${unknown}".\n\n${USAGE}`);
+  const names = SUITES.filter((name) => positionals.length === 0 || positionals.includes(name));
 
+  const machine = describeMachine();
+  if (options['write-docs'] && names.length < SUITES.length) checkSameMachine(machine);
+  // With --json, the tables show the progress on stderr.
+  const print = options.json ? console.error : console.log;
+  print(formatMachine(machine));
   const results: SuiteResult[] = [];
-  for (const name of positionals.length > 0 ? positionals : SUITES) {
+  for (const name of names) {
     const result = await runSuite(name);
     results.push(result);
+    print(`\n${result.title} (${name})\n${formatTable(result.rows)}`);
+    if (result.warning) print(result.warning);
     if (result.failed) process.exitCode = 1;
-    if (options.json) continue;
-    console.log(`\n${result.title} (${name})${result.failed ? ': FAILED' : ''}`);
-    console.log(alignColumns([HEADINGS, ...result.rows.map(cellsOf)]));
   }
-  if (options.json) console.log(JSON.stringify({ suites: results }, null, 2));
+  print(`\n${summarize(results)}`);
+  if (options.json) console.log(JSON.stringify({ machine, suites: results }, null, 2));
+  if (options['write-docs']) writeDocs(machine, results, SUITES);
 }
 
 main().catch((error: Error) => {

@@ -50,22 +50,29 @@ def seconds(work, *arguments):
 
 
 def fastest(problem, settings):
-    """The job of the fastest setting, whose output it leaves beside the inputs."""
-    trials = [(float("inf"), setting) for setting in settings]
-    if not trials:
-        return None
-    # Trials go round the layers, so that none finds its keys in the processor's cache.
+    """Trials go round the layers, so that none finds its keys in the processor's cache."""
     layer = itertools.cycle(range(problem.layers))
-    for round_ in range(TRIAL_ROUNDS if len(trials) > 1 else 0):
+    trials = [(float("inf"), setting) for setting in settings]
+    for round_ in range(TRIAL_ROUNDS):
+        if len(trials) == 1:
+            break
         trials = [(min(best, seconds(each.run, [next(layer)])), each) for best, each in trials]
         trials.sort(key=lambda trial: trial[0])
-        # A first run pays for page faults, so it is judged less strictly.
-        limit = trials[0][0] * HOPELESS * (2 if round_ == 0 else 1)
-        trials = [trial for trial in trials if trial[0] <= limit]
-    _, winner = trials[0]
+        # A first run pays for page faults, so it rules nothing out.
+        if round_ > 0:
+            trials = [trial for trial in trials if trial[0] <= trials[0][0] * HOPELESS]
+    return trials[0][1]
+
+
+def job_of(problem, settings):
+    """The job of the fastest setting, whose output it leaves beside the inputs."""
+    if not settings:
+        return None
+    winner = fastest(problem, settings)
     winner.run([0])
     winner.output().astype(np.float32).tofile(problem.directory / "output")
     is_slow = seconds(winner.run, [0]) > SLOW_SECONDS
+    layer = itertools.cycle(range(problem.layers))
 
     def seconds_per_layer():
         layers = [next(layer)] if is_slow else range(problem.layers)

@@ -47,11 +47,11 @@ def type_id(name):
 
 
 def cpu_backends():
-    """A backend of one thread for each build that this processor runs, if it has AVX2 or NEON."""
+    """A one-thread backend of each AVX2 or NEON build that runs here, ggml's own choice first."""
+    paths = DIRECTORY.glob("libggml-cpu-*.so")
+    scores = {path: bind(path, backend_score=[c_int]).backend_score() for path in paths}
     backends = {}
-    for path in sorted(DIRECTORY.glob("libggml-cpu-*.so")):
-        if bind(path, backend_score=[c_int]).backend_score() == 0:
-            continue
+    for path in sorted(filter(scores.get, scores), key=scores.get, reverse=True):
         build = bind(
             path,
             cpu_has_avx2=[c_int],

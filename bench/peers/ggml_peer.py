@@ -4,10 +4,11 @@ import ctypes
 from functools import partial
 
 import numpy as np
-from attention import Problem, Setting, fastest
+from attention import Problem, Setting, fastest, job_of
 from ggml_api import Arena, cpu_backends, ggml, type_id
 
 TYPES = {"f32": "f32", "f16": "f16", "bf16": "bf16", "q8": "q8_0", "q4": "q4_0"}
+METHODS = ["flash, token-major", "flash, head-major", "plain"]
 # Address space: only what tensors use is ever touched. NumPy asks for huge pages, as we do.
 ARENA_BYTES = 2**30
 BACKENDS = cpu_backends()
@@ -98,20 +99,29 @@ class Graphs:
         return np.stack(rows)
 
 
-def settings(problem, dtypes, regrouped):
-    for dtype in dtypes:
-        methods = ["flash, token-major", "flash, head-major"]
-        # Plain attention keeps its values transposed, and quantized ones cannot be appended to so.
-        if not dtype.startswith("q"):
-            methods.append("plain")
-        for method in methods:
-            graphs = Graphs(problem, TYPES[dtype], method, regrouped)
-            for build, backend in BACKENDS.items():
-                name = f"{TYPES[dtype]}, {method}, {build}"
-                yield Setting(name, partial(graphs.run, backend), graphs.output)
+def settings_of(problem, dtype, method, regrouped):
+    """One set of graphs, run by each build."""
+    graphs = Graphs(problem, TYPES[dtype], method, regrouped)
+    return [
+        Setting(f"{TYPES[dtype]}, {method}, {build}", partial(graphs.run, backend), graphs.output)
+        for build, backend in BACKENDS.items()
+    ]
 
 
 def attention(dtypes, regrouped=False, **options):
     """`regrouped` presents the query heads of one KV head as several queries of one head."""
+    if not BACKENDS:
+        return None
     problem = Problem(**options)
-    return fastest(problem, settings(problem, dtypes, regrouped))
+    families = [
+        settings_of(problem, dtype, method, regrouped)
+        for dtype in dtypes
+        for method in METHODS
+        # Plain attention keeps V transposed, and no token can be appended to that once quantized.
+        if not (method == "plain" and dtype.startswith("q"))
+    ]
+    if problem.query_count > 1:
+        # Every pair would take minutes, so the build that ggml prefers picks the graphs.
+        winner = fastest(problem, [family[0] for family in families])
+        families = [family for family in families if family[0] is winner]
+    return job_of(problem, [setting for family in families for setting in family])

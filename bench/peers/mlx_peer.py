@@ -5,7 +5,7 @@ import os
 
 import mlx.core as mx
 import numpy as np
-from attention import Problem, Setting, fastest, seconds
+from attention import Problem, Setting, job_of, seconds
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
@@ -64,7 +64,7 @@ def attention_setting(problem, dtype, batched):
 def attention(dtypes, **options):
     problem = Problem(**options)
     ways = [False, True] if len(problem.lengths) > 1 else [False]
-    return fastest(problem, [attention_setting(problem, t, way) for t in dtypes for way in ways])
+    return job_of(problem, [attention_setting(problem, t, way) for t in dtypes for way in ways])
 
 
 class Model:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnxruntime
-from attention import Problem, Setting, fastest
+from attention import Problem, Setting, job_of
 from onnx import helper
 
 onnxruntime.disable_telemetry_events()
@@ -106,4 +106,4 @@ def setting(problem, dtype):
 
 def attention(dtypes, **options):
     problem = Problem(**options)
-    return fastest(problem, [setting(problem, dtype) for dtype in dtypes if dtype in FLOATS])
+    return job_of(problem, [setting(problem, dtype) for dtype in dtypes if dtype in FLOATS])

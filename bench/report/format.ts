@@ -1,6 +1,6 @@
 // Rows as text.
 
-import type { Row, Unit } from './harness';
+import type { Row, Unit } from '../harness';
 
 const SCALES: Record<Unit, [size: number, name: string][]> = {
   s: [
@@ -23,9 +23,9 @@ const SCALES: Record<Unit, [size: number, name: string][]> = {
   '×': [[1, '×']],
 };
 
-export const HEADINGS = ['Work', 'metal-kv', 'Beside', 'Ratio', 'Target', 'Met'];
+const HEADINGS = ['Work', 'metal-kv', 'Beside', 'Ratio', 'Target', 'Met'];
 
-function digits(value: number): string {
+export function digits(value: number): string {
   return value.toLocaleString('en-US', { maximumSignificantDigits: 3 });
 }
 
@@ -36,22 +36,29 @@ export function formatValue(value: number, unit: Unit): string {
 }
 
 /** A row's text under each of `HEADINGS`. */
-export function cellsOf(row: Row): string[] {
+function cellsOf(row: Row): string[] {
   if (row.kind === 'skipped') return [row.work, 'not measured', row.reason, '', '', ''];
   const { work, unit, ours, reference, kind, ratio, target, met } = row;
+  const setting = reference.setting ? ` (${reference.setting})` : '';
   return [
     work,
     formatValue(ours, unit),
-    `${reference.name}: ${formatValue(reference.value, unit)}`,
+    `${reference.name}${setting}: ${formatValue(reference.value, unit)}`,
     `${digits(ratio)}× the ${kind}`,
     target === undefined ? '' : `${kind === 'speed' ? '≥' : '≤'} ${digits(target)}×`,
     met === undefined ? '' : met ? 'yes' : 'NO',
   ];
 }
 
-/** Lines of cells in aligned columns, for a terminal. */
-export function alignColumns(lines: string[][]): string {
-  const widths = lines[0].map((_, column) => Math.max(...lines.map((line) => line[column].length)));
+/** A Markdown table, whose columns are aligned so that it also reads well in a terminal. */
+export function formatTable(rows: Row[]): string {
+  const lines = [HEADINGS, ...rows.map(cellsOf)];
+  const widths = HEADINGS.map((_, column) => Math.max(...lines.map((line) => line[column].length)));
+  lines.splice(
+    1,
+    0,
+    widths.map((width) => '-'.repeat(width)),
+  );
   const pad = (line: string[]) => line.map((cell, column) => cell.padEnd(widths[column]));
-  return lines.map((line) => pad(line).join('  ').trimEnd()).join('\n');
+  return lines.map((line) => `| ${pad(line).join(' | ')} |`).join('\n');
 }
