@@ -30,8 +30,8 @@ export interface Command {
   options: Record<string, Option>;
   /** Whether it has to clean up, and so watches `signal`. Otherwise a signal ends it at once. */
   interruptible?: boolean;
-  /** Resolves to the exit code. */
-  run(invocation: Invocation): Promise<number>;
+  /** Gives the exit code. */
+  run(invocation: Invocation): number | Promise<number>;
 }
 
 /** The command line is wrong, whatever the files hold. */

@@ -1,12 +1,10 @@
 #!/usr/bin/env node
 // The `metal-kv` command. Results go to stdout; progress and errors go to stderr.
 
-import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
-
 import { hasCode, MetalKVError } from '../errors';
 import { type Command, EXIT, helpFor, parseInvocation, UsageError } from './command';
 import { formatRows } from './format';
+import { version } from './version';
 
 interface Entry {
   summary: string;
@@ -16,6 +14,18 @@ interface Entry {
 
 /* eslint-disable @typescript-eslint/no-require-imports */
 const COMMANDS: Record<string, Entry> = {
+  doctor: {
+    summary: 'Check this machine, its device and every kernel',
+    load: () => require('./commands/doctor') as typeof import('./commands/doctor'),
+  },
+  plan: {
+    summary: "Show the memory that a model's cache needs",
+    load: () => require('./commands/plan') as typeof import('./commands/plan'),
+  },
+  build: {
+    summary: 'Compile the addon, where install scripts were skipped',
+    load: () => require('./commands/build') as typeof import('./commands/build'),
+  },
   inspect: {
     summary: 'Describe what a file holds',
     load: () => require('./commands/inspect') as typeof import('./commands/inspect'),
@@ -45,11 +55,6 @@ function overview(): string {
     `Options:\n${options}`,
     'Exit codes: 0 done, 1 failed, 2 wrong usage, 3 nothing to do.',
   ].join('\n\n');
-}
-
-function version(): string {
-  const manifest = readFileSync(join(__dirname, '../../package.json'), 'utf8');
-  return (JSON.parse(manifest) as { version: string }).version;
 }
 
 function print(text: string): number {
@@ -86,7 +91,7 @@ async function dispatch([name, ...args]: string[]): Promise<number> {
   const { command } = COMMANDS[name].load();
   const invocation = parseInvocation(command, args);
   if (!invocation) return print(helpFor(name, command));
-  const run = (signal: AbortSignal) => command.run({ ...invocation, signal });
+  const run = async (signal: AbortSignal) => command.run({ ...invocation, signal });
   return command.interruptible ? deferringSignals(run) : run(new AbortController().signal);
 }
 

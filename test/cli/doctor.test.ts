@@ -1,0 +1,78 @@
+import { shaderSource } from '../../scripts/embed-shaders';
+import { faultOf, KERNEL_CHECKS } from '../../lib/cli/doctor/checks';
+import { BACKENDS, environmentFor, openBackend, simulator } from '../support/devices';
+import { metalKv } from './run';
+
+const SPEED = /Speed +[\d.]+ ms a step, reading K\/V at [\d.]+ GB\/s/;
+
+/** Runs the command, and splits what it prints at its headings. */
+function doctor(backend, settings = {}) {
+  const env = { ...environmentFor(backend), ...settings };
+  const { status, stdout, stderr } = metalKv(['doctor'], { env });
+  expect(stderr).toBe('');
+  const [, system, metal, cpu] = stdout.split(/^(?:System|Metal|CPU)\n/m);
+  return { status, stdout, system, metal, cpu };
+}
+
+const passesIn = (section) => section.match(/ ok$/gm)?.length;
+
+test('finds all well, and times only what is real', () => {
+  const { status, stdout, system, metal, cpu } = doctor(BACKENDS.at(-1));
+  expect(stdout).toMatch(/\nAll is well\.\n$/);
+  expect(status).toBe(0);
+  expect(system).toContain(`${process.version} for ${process.arch}`);
+  expect(cpu).toMatch(/Checked against +CPU \(portable\)/);
+  expect(passesIn(cpu)).toBe(KERNEL_CHECKS.length);
+  expect(cpu).toMatch(SPEED);
+  if (!BACKENDS.includes('metal')) return;
+  expect(passesIn(metal)).toBe(KERNEL_CHECKS.length);
+  expect(metal).toMatch(/Largest buffer +[\d.]+ [MG]iB/);
+  expect(metal).toMatch(simulator ? /SIMULATED[^]*Speed +not measured/ : SPEED);
+});
+
+test('describes the system and the failure when the addon does not load', () => {
+  const { status, system } = doctor('cpu', { METAL_KV_ADDON: '/nowhere/metal_kv.node' });
+  expect(status).toBe(1);
+  expect(system).toMatch(/Processor[^]*Addon +FAILED[^]*\/nowhere\/metal_kv.node: not there/);
+});
+
+test('has a check for every kernel but the one that opening a device runs', () => {
+  const kernels = [...shaderSource().matchAll(/^kernel void (\w+)/gm)].map(([, name]) => name);
+  const checked = KERNEL_CHECKS.flatMap((check) => check.kernels);
+  expect(new Set([...checked, 'kv_probe'])).toEqual(new Set(kernels));
+});
+
+(simulator && BACKENDS.includes('metal') ? describe : describe.skip)('on the simulator', () => {
+  afterEach(() => {
+    simulator.violations(); // A wrong kernel can lead the next one out of bounds.
+    simulator.reset();
+  });
+
+  const pairs = KERNEL_CHECKS.flatMap((check) => check.kernels.map((k) => [check.name, k, check]));
+  test.each(pairs)('"%s" runs %s', (_, kernel, check) => {
+    using device = openBackend('metal');
+    simulator.resetCounters();
+    check.run(device);
+    expect(Object.keys(simulator.counters().kernels)).toContain(kernel);
+  });
+
+  // These two write scores, and the same wrong bit in every score leaves the ranking right.
+  const visible = pairs.filter(([, kernel]) => !/topk_(score|choose)/.test(kernel));
+  test.each(visible)('"%s" notices a wrong %s', (_, wrongKernel, check) => {
+    using reference = openBackend('cpu');
+    using device = openBackend('metal');
+    simulator.configure({ wrongKernel, quiet: true });
+    expect(faultOf(check, device, reference)).toEqual(expect.any(String));
+  });
+
+  test.each([
+    [{ wrongKernel: 'kv_ring' }, /sliding ring +FAILED: value \d+ is .*, not .* \(kv_ring\)/],
+    [{ compileError: 'unknown type name' }, /Device +FAILED: [^]*unknown type name/],
+  ])('reports %j, and goes on to the CPU', (fault, message) => {
+    const { status, metal, cpu } = doctor('metal', { METAL_SIM: JSON.stringify(fault) });
+    expect(metal).toMatch(message);
+    expect(passesIn(cpu)).toBe(KERNEL_CHECKS.length);
+    expect(cpu).toMatch(/Found 1 problem\./);
+    expect(status).toBe(1);
+  });
+});

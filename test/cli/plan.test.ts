@@ -1,0 +1,97 @@
+import { truncateSync, writeFileSync } from 'node:fs';
+import { totalmem } from 'node:os';
+import { ModelCache } from 'metal-kv';
+
+import { planFor } from '../../lib/cli/plan/plan';
+import published from '../fixtures/configs/published.json';
+import { useScratchDirectory } from '../io/scratch';
+import { environmentFor, trackDevices } from '../support/devices';
+import { metalKv } from './run';
+
+const GiB = 2 ** 30;
+const LLAMA = { ...published['Llama-3.1-8B'], max_position_embeddings: 131072 };
+
+const scratch = useScratchDirectory();
+const open = trackDevices();
+const bytesOf = (config) => Buffer.from(JSON.stringify(config));
+
+function plan(contents, args = [], env = environmentFor('cpu')) {
+  writeFileSync(scratch('config.json'), contents);
+  return metalKv(['plan', scratch('config.json'), ...args], { env });
+}
+
+test('prints the memory of each type', () => {
+  // 32 layers of 8 heads of 128, twice. A group of 64 codes adds a scale and a bias of 2 bytes.
+  expect(plan(bytesOf(LLAMA), ['--memory', '16GiB', '--batch', '2'])).toEqual({
+    status: 0,
+    stderr: '',
+    stdout: `\
+Layers: 32 full
+Memory: 16.0 GiB for 2 sequences
+
+Type             Per token   At 131,072 tokens   Tokens that fit
+f32              256.0 KiB            64.0 GiB            32,768
+f16              128.0 KiB            32.0 GiB            65,536
+bf16 (default)   128.0 KiB            32.0 GiB            65,536
+q8                68.0 KiB            17.0 GiB           123,361
+q4                36.0 KiB             9.0 GiB           233,016
+`,
+  });
+});
+
+test.each(Object.keys(published))('agrees with the cache of %s', (name) => {
+  const device = open('cpu');
+  const config = published[name];
+  const budget = { memoryBytes: 9 * GiB, batch: 3, contextTokens: 20_000 };
+  for (const [dtype, figures] of Object.entries(planFor(bytesOf(config), budget).dtypes)) {
+    const make = () => ModelCache.fromConfig(device, config, { dtype });
+    if (figures.unavailable) {
+      expect(make).toThrow(figures.unavailable);
+      continue;
+    }
+    using model = make();
+    expect(figures.bytesPerToken).toBe(model.bytesPerToken());
+    expect(figures.contextBytes).toBe(3 * model.projectedBytes(20_000));
+    const pastWindows = model.projectedBytes(1e6 + 1) - model.projectedBytes(1e6);
+    expect(figures.bytesPerTokenPastWindows).toBe(pastWindows);
+    const fits = (tokens) => model.projectedBytes(tokens) <= 3 * GiB;
+    if (figures.tokensThatFit === null) expect(fits(2 ** 31 - 1)).toBe(true);
+    else expect([0, 1].map((more) => fits(figures.tokensThatFit + more))).toEqual([true, false]);
+  }
+});
+
+test('fits any context into full windows, and none into too little for a token', () => {
+  const sliding = bytesOf({ ...LLAMA, model_type: 'mistral', sliding_window: 4096 });
+  expect(plan(sliding, ['--memory', '1GiB']).stdout).toMatch(/^f16 .* 0 bytes .* any number$/m);
+  expect(planFor(sliding, { memoryBytes: 1000, batch: 1 }).dtypes.q4.tokensThatFit).toBe(0);
+});
+
+test("takes a model's folder, and by default the device's limit", () => {
+  writeFileSync(scratch('config.json'), bytesOf(LLAMA));
+  const { stdout } = metalKv(['plan', scratch(), '--json'], { env: environmentFor('cpu') });
+  expect(JSON.parse(stdout)).toMatchObject({
+    memoryBytes: open('cpu').memory().limitBytes,
+    contextTokens: 131072,
+    dtypes: { f16: { bytesPerToken: 128 * 1024 } },
+  });
+});
+
+test('works without the addon', () => {
+  const { stdout } = plan(bytesOf(LLAMA), ['--json'], { METAL_KV_ADDON: '/nowhere' });
+  expect(JSON.parse(stdout).memoryBytes).toBe(Math.floor(totalmem() / 2));
+});
+
+test.each([
+  ['{"model_type": "bert"}', [], 1, /config.model_type is 'bert', which is not understood/],
+  ['{"model_type": ', [], 1, /not valid JSON/],
+  ['{}', ['--batch', '0'], 2, /at least 1 for --batch/],
+])('refuses %s %j', (contents, args, status, message) => {
+  const stderr = expect.stringMatching(message);
+  expect(plan(contents, args)).toEqual({ status, stdout: '', stderr });
+});
+
+test('does not read weights that are named by mistake', () => {
+  writeFileSync(scratch('model.safetensors'), '');
+  truncateSync(scratch('model.safetensors'), 5 * GiB);
+  expect(metalKv(['plan', scratch('model.safetensors')]).stderr).toMatch(/5.0 GiB is too large/);
+});
