@@ -1,6 +1,6 @@
 // The cache's share of a decode step, which is one token for each layer, beside mlx-lm.
 
-import type { AppendInput } from 'metal-kv';
+import type { AppendInput, Device } from 'metal-kv';
 
 import { type Contender, sample, skippedRow, speedRow, type Suite } from './harness';
 import { cpuTarget, GEOMETRY, openBenchDevice } from './support/device';
@@ -31,23 +31,29 @@ function warmStep(model: Model, token: AppendInput): Contender {
   };
 }
 
-/** The slowest step, on a new device that must get each page from the system. */
-function slowestGrowingStep(): number {
-  using device = openBenchDevice();
+/** The slowest step of a new cache, which takes its pages from the device as it grows. */
+function slowestStep(device: Device): number {
   // The prompt stays, or else the steps could reuse its memory.
-  const prompt = markedTokens(device, 1, TOKENS, PROMPT_MARK);
-  const token = markedTokens(device, 1, 1);
-  const model = newModel(device, LAYERS);
+  using prompt = markedTokens(device, 1, TOKENS, PROMPT_MARK);
+  using token = markedTokens(device, 1, 1);
+  using model = newModel(device, LAYERS);
   step(model, prompt);
   device.synchronize();
   return Math.max(...decode(model, token));
+}
+
+function slowestStepOnNewDevice(): number {
+  using device = openBenchDevice();
+  return slowestStep(device);
 }
 
 export const suite: Suite = {
   title: 'One-token append',
   setting:
     'A step appends one token to each of 8 layers of 4,096, from JavaScript, and waits for it. ' +
-    'A sample is 256 steps. For growth, ours start on a new device with no `initialize`.',
+    'A sample is 256 steps. A growing cache has had no `initialize`. In a warm pool it reuses ' +
+    "memory, as mlx-lm's `malloc` does here. In a cold one, a step waits for a page fault " +
+    'whenever it is the first to touch a huge page.',
   async *run() {
     using device = openBenchDevice();
     using mlx = startMlx(device.backend);
@@ -73,13 +79,19 @@ export const suite: Suite = {
     yield speedRow({ work: 'Step, from tensors', unit: 's', ours: warm.tensor, reference, target });
     yield speedRow({ work: 'Step, from a `Float32Array`', unit: 's', ours: warm.array, reference });
 
-    const growing = await sample({ ours: slowestGrowingStep, mlx: theirs.grow });
-    yield speedRow({
-      work: 'Slowest step while growing',
-      unit: 's',
-      ours: growing.ours,
-      reference: { name: 'mlx-lm', value: growing.mlx },
-      target: cpuTarget(device, 20),
+    const slowest = await sample({
+      warm: () => slowestStep(device),
+      cold: slowestStepOnNewDevice,
+      mlx: theirs.grow,
     });
+    for (const pool of ['warm', 'cold'] as const) {
+      yield speedRow({
+        work: `Slowest step while growing, ${pool} pool`,
+        unit: 's',
+        ours: slowest[pool],
+        reference: { name: 'mlx-lm', value: slowest.mlx },
+        target: cpuTarget(device, pool === 'warm' ? 20 : undefined),
+      });
+    }
   },
 };

@@ -31,7 +31,7 @@ def attention_setting(problem, dtype, batched):
     queries = mx.contiguous(mx.array(problem.queries).swapaxes(1, 2).astype(floats))
 
     def calls_of_layer():
-        caches = [cache_of(keys[:, :, :length], values[:, :, :length]) for length in problem.lengths]
+        caches = [cache_of(keys[:, :, :n], values[:, :, :n]) for n in problem.lengths]
         if batched:
             batch = BatchKVCache.merge(caches)
             visible = mx.arange(batch.size()) >= batch.left_padding[:, None, None, None]
