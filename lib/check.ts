@@ -58,8 +58,14 @@ export function list<T>(
   if (!isList) throw expected(name, 'an array', value);
   const items = value as ArrayLike<unknown>;
   const checked: T[] = [];
-  for (let i = 0; i < items.length; i++) checked.push(item(`${name}[${i}]`, items[i]));
-  return checked;
+  try {
+    while (checked.length < items.length) checked.push(item(name, items[checked.length]));
+    return checked;
+  } catch (error) {
+    // Naming an item costs more than checking it, so the one that failed is checked again by name.
+    item(`${name}[${checked.length}]`, items[checked.length]);
+    throw error;
+  }
 }
 
 /** An options object with no key outside `known`. `undefined` counts as `{}`. */

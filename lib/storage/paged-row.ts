@@ -33,42 +33,28 @@ export class PagedRow extends Row {
   }
 
   extentsIn(start: number, end: number): Extent[] {
-    if (start >= end) return [];
-    const last = firstWhere(this.extents, (extent) => extent.start >= end);
-    const found = this.extents.slice(this.indexOf(start), last);
-    if (found.length > 0) {
-      found[0] = clip(found[0], start, end);
-      found[found.length - 1] = clip(found[found.length - 1], start, end);
+    const { extents } = this;
+    const found: Extent[] = [];
+    if (start >= end) return found;
+    for (let i = this.indexOf(start); i < extents.length && extents[i].start < end; i++) {
+      found.push(clip(extents[i], start, end));
     }
     return found;
   }
 
   planAppend(ranges: readonly Range[], floor: number, allowance: number, tx: Transaction): void {
-    const { start } = ranges[0];
-    const continues = start % this.slots !== 0 && this.extents.at(-1)?.end === start;
-    if (continues) this.planOverwrite(start - 1, tx);
-
-    const needed = this.pagesFor(ranges) - (continues ? 1 : 0);
-    const reused = needed > 0 ? this.reusable(Math.min(floor, roundDown(start, this.slots))) : [];
-    reused.length = Math.min(reused.length, needed);
-    const taken =
-      needed > reused.length ? this.supply.take(needed - reused.length, allowance, tx) : [];
-
-    tx.onCommit(() => {
-      let pages = taken;
-      if (reused.length > 0) {
-        const gone = new Set(reused);
-        this.extents = this.extents.filter((extent) => !gone.has(extent));
-        pages = reused.map((extent) => extent.page).concat(taken);
-      }
-      if (continues) {
-        const { page, slot, start: first } = this.extents.pop() as Extent;
-        const end = Math.min(ranges[0].end, roundUp(start, this.slots));
-        this.extents.push({ page, slot, start: first, end });
-        ranges = [{ start: end, end: ranges[0].end }, ...ranges.slice(1)];
-      }
-      if (needed > 0) this.layOut(ranges, pages, this.extents);
-    });
+    const { start, end } = ranges[0];
+    const filled = Math.min(end, start + this.roomAt(start));
+    if (filled > start) {
+      this.planOverwrite(start - 1, tx);
+      tx.onCommit(() => {
+        const tail = this.extents.pop() as Extent;
+        this.extents.push({ page: tail.page, slot: tail.slot, start: tail.start, end: filled });
+      });
+    }
+    if (filled === end && ranges.length === 1) return;
+    const rest = filled < end ? ranges.with(0, { start: filled, end }) : ranges.slice(1);
+    this.planPages(rest, Math.min(floor, roundDown(start, this.slots)), allowance, tx);
   }
 
   planOverwrite(position: number, tx: Transaction): void {
@@ -118,7 +104,36 @@ export class PagedRow extends Row {
 
   /** The first extent that ends after `position`. */
   private indexOf(position: number): number {
-    return firstWhere(this.extents, (extent) => extent.end > position);
+    const { extents } = this;
+    const last = extents.length - 1;
+    // Decoding only ever asks for the last.
+    if (last >= 0 && extents[last].start <= position && position < extents[last].end) return last;
+    return firstWhere(extents, (extent) => extent.end > position);
+  }
+
+  /** The free slots in the last page, if the row's extents end at `position`. */
+  private roomAt(position: number): number {
+    const tail = this.extents.at(-1);
+    return tail?.end === position ? this.slots - (tail.slot + tail.end - tail.start) : 0;
+  }
+
+  /** Lays `ranges` out on pages of their own: first those that fell behind `floor`, then new ones. */
+  private planPages(
+    ranges: readonly Range[],
+    floor: number,
+    allowance: number,
+    tx: Transaction,
+  ): void {
+    const needed = this.pagesFor(ranges);
+    const reused = this.reusable(floor).slice(0, needed);
+    const taken = this.supply.take(needed - reused.length, allowance, tx);
+    tx.onCommit(() => {
+      if (reused.length > 0) {
+        const gone = new Set(reused);
+        this.extents = this.extents.filter((extent) => !gone.has(extent));
+      }
+      this.layOut(ranges, reused.map((extent) => extent.page).concat(taken), this.extents);
+    });
   }
 
   /** The first index and the number of the extents that lie between the sinks and `floor`. */

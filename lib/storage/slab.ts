@@ -14,7 +14,7 @@ const BLOCK_ALIGNMENT = 256;
 const SLAB_ALIGNMENT = 16384;
 
 export const roundUp = (value: number, unit: number): number => Math.ceil(value / unit) * unit;
-export const roundDown = (value: number, unit: number): number => value - (value % unit);
+export const roundDown = (value: number, unit: number): number => Math.floor(value / unit) * unit;
 
 /** The room that a block of `bytes` takes in a slab. */
 export const footprint = (bytes: number): number => roundUp(bytes, BLOCK_ALIGNMENT);
