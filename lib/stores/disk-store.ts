@@ -45,7 +45,7 @@ export class DiskStore implements PrefixStore {
   readonly timeout: number;
   /** What may still be written before the next survey. */
   #allowance = 0;
-  #bytesInFlight = 0;
+  readonly #writes = new Set<Promise<void>>();
   #survey: Promise<void> | undefined;
   #lastUse = 0;
 
@@ -86,8 +86,9 @@ export class DiskStore implements PrefixStore {
         await (this.#survey ??= this.#makeRoom(bytes).finally(() => (this.#survey = undefined)));
       }
       this.#allowance -= bytes;
-      this.#bytesInFlight += bytes;
-      await this.#write(path, value).finally(() => (this.#bytesInFlight -= bytes));
+      const write = this.#write(path, value);
+      this.#writes.add(write);
+      await write.finally(() => this.#writes.delete(write));
     });
   }
 
@@ -144,10 +145,11 @@ export class DiskStore implements PrefixStore {
   /** Evicts until a new allowance, of at least `bytes`, fits under the limit. */
   async #makeRoom(bytes: number): Promise<void> {
     const allowance = Math.max(bytes, this.maxBytes * SURVEY_SHARE);
-    let excess = this.#bytesInFlight + allowance - this.maxBytes;
     this.#allowance = 0;
+    await Promise.allSettled(this.#writes);
     await sweepTemporaryFiles(join(this.directory, INCOMING));
     const entries = await listEntries(this.directory);
+    let excess = allowance - this.maxBytes;
     for (const entry of entries) excess += footprintOf(entry.bytes);
     if (excess > 0) entries.sort((a, b) => b.usedAt - a.usedAt);
     for (let oldest; excess > 0 && (oldest = entries.pop());) {

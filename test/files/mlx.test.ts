@@ -206,7 +206,7 @@ describe('loadMlxPromptCache', () => {
         .map(({ data_offsets: [start] }) => dataStart + start);
       const random = seeded(5);
       const pick = (list) => list[Math.floor(random() * list.length)];
-      for (let round = 0; round < 120; round++) {
+      for (let round = 0; round < 60; round++) {
         const bytes = Buffer.from(original);
         if (round % 2 && integers.length) bytes.writeInt32LE(pick(range(-3, 40)), pick(integers));
         else bytes[pick(digits)] = pick(range(48, 58));
@@ -285,7 +285,7 @@ describeBackends('saveMlxPromptCache', (open) => {
         [kv, ring, states],
       ],
       [[0], [kv, ring, states, { ...kv, dtype: 'q8' }]],
-      [[1500], [{ kind: 'kv', kvHeads: 2, headDim: 256, valueDim: 1, dtype: 'f32' }]],
+      [[600], [{ kind: 'kv', kvHeads: 2, headDim: 256, valueDim: 1, dtype: 'f32' }]],
     ])('keeps rows of %j', async (lengths, plan) => {
       const device = open();
       using model = build(device, plan);

@@ -1,0 +1,69 @@
+// The files of test/fixtures/golden pin the stored formats. Every later release has to read them.
+
+import { cpSync, readdirSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { DiskStore, loadCache } from 'metal-kv';
+import { useScratchDirectory } from '../io/scratch';
+import { prefill, restarting, run } from '../stores/helpers';
+import { describeBackends } from '../support/devices';
+import { build, bytesOf, observe } from './helpers';
+
+const scratch = useScratchDirectory();
+const golden = (...names) => join(__dirname, '../fixtures/golden', ...names);
+
+const PLAN = [
+  { kind: 'kv', kvHeads: 1, headDim: 32, dtype: 'q8', valueDtype: 'q4', groupSize: 32 },
+  { kind: 'kv', kvHeads: 2, headDim: 2, window: 4, sinks: 1, rewindSlack: 2, contiguous: true },
+  [
+    { kind: 'mla', kvLoraRank: 2, ropeHeadDim: 1, dsa: { headDim: 1 }, dtype: 'bf16' },
+    { kind: 'hidden', width: 3, maxTokens: 100 },
+    { kind: 'recurrent', shapes: [[2, 2], [3]], dtype: ['f16', 'f32'] },
+  ],
+];
+const METADATA = { model: 'golden' };
+const SALT = { salt: 'tenant' };
+
+function batchOn(device) {
+  const batch = build(device, PLAN);
+  for (const length of [12, 0, 3]) {
+    using row = build(device, PLAN);
+    prefill(row, run(0, length));
+    batch.mergeRows([row]);
+  }
+  return batch;
+}
+
+const filesIn = (directory) =>
+  readdirSync(directory)
+    .filter((name) => name.endsWith('.metal-kv'))
+    .map((name) => [name, readFileSync(join(directory, name), 'hex')]);
+
+describeBackends('version 1', (open) => {
+  const serverOn = (directory) =>
+    restarting(open(), PLAN, new DiskStore({ directory, maxBytes: 2 ** 20 }), 'golden');
+
+  test('of the cache file is read', async () => {
+    const device = open();
+    const { cache, metadata } = await loadCache(device, golden('cache-v1.safetensors'));
+    using loaded = cache;
+    using expected = batchOn(device);
+    expect([observe(loaded), metadata]).toEqual([observe(expected), METADATA]);
+  });
+
+  test('of the cache file is written', async () => {
+    using batch = batchOn(open());
+    const bytes = await bytesOf(batch, { metadata: METADATA });
+    expect(bytes.toString('latin1')).toBe(readFileSync(golden('cache-v1.safetensors'), 'latin1'));
+  });
+
+  test('of the store is read', async () => {
+    cpSync(golden('store-v1'), scratch(), { recursive: true });
+    const server = serverOn(scratch());
+    expect(await server.restore(run(0, 80), SALT)).toMatchObject({ reused: 70, damaged: 0 });
+  });
+
+  test('of the store is written', async () => {
+    await serverOn(scratch()).insert(run(0, 70), SALT);
+    expect(filesIn(scratch())).toEqual(filesIn(golden('store-v1')));
+  });
+});
