@@ -6,10 +6,12 @@ import { type Command, EXIT } from '../command';
 import { formatJson, formatRows } from '../format';
 import type { Inspector, Subject } from '../inspectors/inspector';
 import { inspectLlama } from '../inspectors/llama';
+import { inspectSafetensors } from '../inspectors/safetensors';
+import { inspectStore } from '../inspectors/store';
 import { CELL_EXT_OPTION } from '../llama-options';
 
 /** Asked in turn. None may need the addon. `inspectLlama` claims every file, so it stays last. */
-const INSPECTORS: Inspector[] = [inspectLlama];
+const INSPECTORS: Inspector[] = [inspectStore, inspectSafetensors, inspectLlama];
 
 const START_BYTES = 64;
 
@@ -25,9 +27,10 @@ async function subjectAt(path: string): Promise<Subject> {
 
 export const command: Command = {
   description: `\
-Describes a llama.cpp sequence state, or verifies and describes a delta.
+Describes a file of saveCache, an mlx-lm prompt cache, the directory of a DiskStore,
+a llama.cpp sequence state or a delta of one. It verifies a file's checksums.
 For anything else it says what is wrong, and the exit code is 1.`,
-  operands: ['FILE'],
+  operands: ['PATH'],
   options: { json: { help: 'Print JSON' }, ...CELL_EXT_OPTION },
 
   async run({ operands: [path], options }) {
@@ -39,6 +42,6 @@ For anything else it says what is wrong, and the exit code is 1.`,
       console.log(options.json ? formatJson(data) : `${path}: ${title}\n${formatRows(rows)}`);
       return EXIT.ok;
     }
-    throw cannot('inspect', path, 'it is a directory');
+    throw cannot('inspect', path, 'it is a directory with no entries of a DiskStore');
   },
 };
