@@ -23,6 +23,7 @@ const SUITES = [
   'append',
   'batch',
   'prefix',
+  'files',
   'llama',
 ];
 
