@@ -23,8 +23,12 @@ function dryRun(folder, ...args) {
 /** @param {string} text of binding.gyp */
 function gypCommands(text) {
   const folder = makePackage('evaluate-gyp', { 'binding.gyp': text });
+  const header = join(folder, 'build/generated/shader-source.h');
+  fs.rmSync(header, { force: true });
   configureGyp(folder, env);
-  return dryRun(join(folder, 'build'));
+  // The shaders may be embedded while configuring, by a command that make never sees.
+  const configured = fs.existsSync(header) ? [`node scripts/embed-shaders.js ${header}`] : [];
+  return [...configured, ...dryRun(join(folder, 'build'))];
 }
 
 /** @param {string} text of CMakeLists.txt */
