@@ -1,0 +1,155 @@
+// Time to first token in transformers.js, with and without `metal-kv/transformers`.
+
+import { execFileSync } from 'node:child_process';
+import { mkdtempSync, rmSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import { availableParallelism, tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { setTimeout } from 'node:timers/promises';
+
+import { type Device, DiskStore, openDevice, PrefixCache } from 'metal-kv';
+import { type StorageOptions, withPrefixCache } from 'metal-kv/transformers';
+
+import { EXAMPLE, isReady, MODEL_FOLDER } from '../scripts/peers/export-model';
+import { costRow, median, type Row, sample, skippedRow, speedRow, type Suite } from './harness';
+
+const SYSTEM_TOKENS = 1024;
+const QUESTION_TOKENS = 32;
+const MAX_BYTES = 2 ** 30;
+
+interface Model {
+  generate(args: object): Promise<unknown>;
+}
+
+interface Peer {
+  AutoModelForCausalLM: { from_pretrained(folder: string, options: object): Promise<Model> };
+  Tensor: new (type: 'int64', data: BigInt64Array, dims: number[]) => object;
+}
+
+/** Seconds until the first token, and until `generate` has returned with that one token. */
+interface Times {
+  firstToken: number;
+  whole: number;
+}
+
+/** The model, and a supply of questions that no cache has seen. */
+class Asker {
+  private constructor(
+    private readonly peer: Peer,
+    readonly model: Model,
+    private question: number,
+  ) {}
+
+  static async load(firstQuestion: number): Promise<Asker> {
+    process.env.ORT_DISABLE_TELEMETRY = '1';
+    const peer = createRequire(join(EXAMPLE, 'package.json'))('@huggingface/transformers') as Peer;
+    const options = {
+      dtype: 'fp32',
+      session_options: { intraOpNumThreads: availableParallelism() },
+    };
+    const model = await peer.AutoModelForCausalLM.from_pretrained(MODEL_FOLDER, options);
+    return new Asker(peer, model, firstQuestion);
+  }
+
+  /** Asks a new question after the system prompt, and checks how many tokens were reused. */
+  async ask(model: Model, expectedReuse: number): Promise<Times> {
+    const length = SYSTEM_TOKENS + QUESTION_TOKENS;
+    const question = this.question++;
+    const ids = BigInt64Array.from({ length }, (_, i) =>
+      BigInt(100 + i * 31 + (i < SYSTEM_TOKENS ? 0 : question)),
+    );
+    const inputs = new this.peer.Tensor('int64', ids, [1, length]);
+    let [reused, lastPut] = [0, 0];
+    // The prompt is put first, and then the one token.
+    const streamer = { put: () => (lastPut = performance.now()), end() {} };
+    const prefix_cache = { onRestore: (tokens: number) => (reused = tokens) };
+    // The tensors of the request before are freed in the background.
+    globalThis.gc?.();
+    await setTimeout(100);
+
+    const start = performance.now();
+    await model.generate({ inputs, max_new_tokens: 1, streamer, prefix_cache });
+    const end = performance.now();
+    if (reused !== expectedReuse) throw new Error(`Reused ${reused} tokens, not ${expectedReuse}`);
+    return { firstToken: (lastPut - start) / 1000, whole: (end - start) / 1000 };
+  }
+}
+
+function prefixesOn(device: Device, directory?: string): PrefixCache {
+  const store = directory ? new DiskStore({ directory, maxBytes: MAX_BYTES }) : undefined;
+  return new PrefixCache(device, { maxBytes: MAX_BYTES, namespace: 'bench', store });
+}
+
+/** The first request of a new process, whose model is loaded but has never run. */
+async function askAfterRestart(directory: string, question: number): Promise<void> {
+  const asker = await Asker.load(question);
+  using device = openDevice();
+  using prefixes = prefixesOn(device, directory);
+  const { firstToken } = await asker.ask(withPrefixCache(asker.model, prefixes), SYSTEM_TOKENS);
+  console.log(firstToken);
+}
+
+async function measure(directory: string): Promise<Row[]> {
+  const asker = await Asker.load(0);
+  using device = openDevice();
+  using prefixes = prefixesOn(device, directory);
+  using quantized = prefixesOn(device);
+
+  const hitsOn = async (cache: PrefixCache, storage?: StorageOptions) => {
+    const model = withPrefixCache(asker.model, cache, storage);
+    await asker.ask(model, 0);
+    await cache.flush();
+    return async () => {
+      const { firstToken } = await asker.ask(model, SYSTEM_TOKENS);
+      await cache.flush();
+      return firstToken;
+    };
+  };
+  const misses: Times[] = [];
+  let restarts = 0;
+  const times = await sample(
+    {
+      plain: async () => (await asker.ask(asker.model, 0)).firstToken,
+      async miss() {
+        using empty = prefixesOn(device, join(directory, `miss-${misses.length}`));
+        misses.push(await asker.ask(withPrefixCache(asker.model, empty), 0));
+        await empty.flush();
+        return misses[misses.length - 1].firstToken;
+      },
+      memory: await hitsOn(prefixes),
+      q8: await hitsOn(quantized, { dtype: 'q8' }),
+      disk() {
+        const args = [...process.execArgv, __filename, directory, String(1000 + restarts++)];
+        return Number(execFileSync(process.execPath, args, { encoding: 'utf8' }));
+      },
+    },
+    { rounds: 5, warmUp: 0 },
+  );
+  const storing = median(misses.map(({ firstToken, whole }) => whole - firstToken));
+
+  const beside = { unit: 's', reference: { name: 'transformers.js', value: times.plain } } as const;
+  return [
+    speedRow({ work: 'prefix in memory', ours: times.memory, target: 10, ...beside }),
+    speedRow({ work: 'prefix in memory as q8', ours: times.q8, ...beside }),
+    speedRow({ work: 'prefix on disk, after a restart', ours: times.disk, target: 5, ...beside }),
+    costRow({ work: 'miss', ours: times.miss, target: 1.03, ...beside }),
+    costRow({ work: 'miss, and storing after it', ours: times.miss + storing, ...beside }),
+  ];
+}
+
+export const suite: Suite = {
+  title: 'Time to first token in transformers.js',
+  setting:
+    `SmolLM2-135M-Instruct in f32 on ONNX Runtime's CPU provider, on all cores, with fused attention and logits for the last position only. ` +
+    `A system prompt of ${SYSTEM_TOKENS} tokens is followed by ${QUESTION_TOKENS} new ones. ` +
+    `"After a restart" is the first request of a new process, with the store's files in the page cache; transformers.js is always warm.`,
+  async run() {
+    if (!isReady()) {
+      return [skippedRow('first token', 'not installed: run `node scripts/peers/export-model.js`')];
+    }
+    const directory = mkdtempSync(join(tmpdir(), 'metal-kv-bench-'));
+    return measure(directory).finally(() => rmSync(directory, { recursive: true }));
+  },
+};
+
+if (require.main === module) void askAfterRestart(process.argv[2], Number(process.argv[3]));
