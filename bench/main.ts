@@ -24,6 +24,7 @@ const SUITES = [
   'batch',
   'prefix',
   'files',
+  'first-token',
   'llama',
 ];
 

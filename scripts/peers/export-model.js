@@ -6,12 +6,13 @@
 const { existsSync, mkdtempSync, renameSync, rmSync } = require('node:fs');
 const { tmpdir } = require('node:os');
 const { basename, join } = require('node:path');
-const { run, setUp } = require('../setup');
+const { ROOT, run, runScript } = require('../run');
+const { setUp } = require('../setup');
 
 const MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
 const PACKAGES = ['huggingface_hub', 'ml_dtypes', 'numpy', 'onnx', 'safetensors'];
 
-const EXAMPLE = join(__dirname, '..', '..', 'examples', 'server');
+const EXAMPLE = join(ROOT, 'examples', 'server');
 const MODEL_FOLDER = join(EXAMPLE, 'models', basename(MODEL));
 
 /** npm writes this file last. */
@@ -43,4 +44,4 @@ function prepare() {
 
 module.exports = { EXAMPLE, isReady, MODEL_FOLDER };
 
-if (require.main === module) prepare();
+if (require.main === module) runScript(prepare);
