@@ -36,7 +36,8 @@ bool countDown(uint64_t Settings::* countdown) {
   bool fails = false;
   withState([&](State& state) {
     uint64_t& left = state.settings.*countdown;
-    fails = left > 0 && --left == 0;
+    fails = left == 1;
+    if (left > 0) left--;
   });
   return fails;
 }

@@ -89,6 +89,8 @@ std::byte* mapGarbage(size_t bytes) {
 }
 
 - (void*)contents {
+  // Metal's is null for private storage too, though it is declared not to be.
+  // NOLINTNEXTLINE(clang-analyzer-nullability.NullReturnedFromNonnull)
   return self.storageMode == MTLStorageModeShared ? _memory : nullptr;
 }
 

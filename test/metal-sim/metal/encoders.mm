@@ -197,7 +197,7 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
 }
 
 - (void)dispatchThreadgroups:(MTLSize)threadgroups threadsPerThreadgroup:(MTLSize)threads {
-  if (![self accept:_pipeline == nil ? "a dispatch with no pipeline" : ""]) return;
+  if (_pipeline == nil) return [_commandBuffer refuse:"a dispatch with no pipeline"];
   Dispatch dispatch = {.kernel = _pipeline->_specialization.kernel,
                        .constants = _pipeline->_specialization.constants,
                        .bindings = {},

@@ -16,7 +16,12 @@ struct Registry {
   std::map<std::string_view, const Shader*> bySource;
 };
 
-const Shader* findShader(const char* source) {
+std::string_view textOf(NSString* string) {
+  const char* text = string.UTF8String;
+  return text != nullptr ? text : "";
+}
+
+const Shader* findShader(std::string_view source) {
   auto& registry = immortal<Registry>();
   const std::lock_guard lock(registry.mutex);
   const auto found = registry.bySource.find(source);
@@ -120,7 +125,7 @@ bool metalsim::registerShader(const Shader* shader) {
   }
   const std::string injected = currentSettings().compileError;
   if (!injected.empty()) return fail(error, MTLLibraryErrorCompileFailure, injected);
-  _shader = findShader(source.UTF8String);
+  _shader = findShader(textOf(source));
   if (_shader == nullptr) return refuse(error, "no addon was built with this shader source");
   count(&Counters::libraries);
   return self;
@@ -135,7 +140,7 @@ bool metalsim::registerShader(const Shader* shader) {
 - (id<MTLFunction>)newFunctionWithName:(NSString*)name {
   if (name == nil) return refuse(nullptr, "the function name is nil");
   for (const Kernel& kernel : _shader->kernels) {
-    if (std::strcmp(kernel.name, name.UTF8String) != 0) continue;
+    if (kernel.name != textOf(name)) continue;
     SimFunction* function = [SimFunction new];
     function->_specialization.kernel = &kernel;
     function->_specialized = kernel.constants.count == 0;
@@ -152,11 +157,11 @@ bool metalsim::registerShader(const Shader* shader) {
   auto* function = static_cast<SimFunction*>([self newFunctionWithName:name]);
   if (function == nil) {
     return fail(error, MTLLibraryErrorFunctionNotFound,
-                concat("there is no function ", name.UTF8String));
+                concat("there is no function ", textOf(name)));
   }
   for (const FunctionConstant& constant : function->_specialization.kernel->constants) {
     const auto found = values->_values.find(constant.index);
-    const std::string subject = concat(name.UTF8String, ": function constant ", constant.name);
+    const std::string subject = concat(textOf(name), ": function constant ", constant.name);
     if (found == values->_values.end()) {
       if (constant.optional) continue;
       return refuse(error, concat(subject, " has no value"));

@@ -6,9 +6,10 @@
 #include "objc/runtime.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the compiler refers to these by name.
+// Only the addresses of the classes matter.
 extern "C" {
-void* _NSConcreteStackBlock[1];
-void* _NSConcreteGlobalBlock[1];
+char _NSConcreteStackBlock;
+char _NSConcreteGlobalBlock;
 void* objc_retain(void* object);
 void objc_release(void* object);
 }
@@ -16,7 +17,7 @@ void objc_release(void* object);
 namespace metalsim {
 namespace {
 
-void* heapBlockClass[1];
+char heapBlockClass;
 
 constexpr int kHasHelpers = 1 << 25;
 constexpr int kVariableOnHeap = 1 << 24;
@@ -86,17 +87,17 @@ void releaseVariable(Variable* variable) {
 
 bool isBlock(const void* object) {
   const void* isa = static_cast<const Block*>(object)->isa;
-  return isa == heapBlockClass || isa == _NSConcreteStackBlock || isa == _NSConcreteGlobalBlock;
+  return isa == &heapBlockClass || isa == &_NSConcreteStackBlock || isa == &_NSConcreteGlobalBlock;
 }
 
 void retainBlock(void* pointer) {
   auto* block = static_cast<Block*>(pointer);
-  if (block->isa == heapBlockClass) ++block->references;
+  if (block->isa == &heapBlockClass) ++block->references;
 }
 
 void releaseBlock(void* pointer) {
   auto* block = static_cast<Block*>(pointer);
-  if (block->isa != heapBlockClass || --block->references != 0) return;
+  if (block->isa != &heapBlockClass || --block->references != 0) return;
   if ((block->flags & kHasHelpers) != 0) block->descriptor->dispose(block);
   freeCopy(block);
 }
@@ -105,9 +106,9 @@ extern "C" {
 
 void* objc_retainBlock(void* pointer) {
   auto* block = static_cast<Block*>(pointer);
-  if (block == nullptr || block->isa != _NSConcreteStackBlock) return objc_retain(block);
+  if (block == nullptr || block->isa != &_NSConcreteStackBlock) return objc_retain(block);
   Block* copy = copyToHeap(block, block->descriptor->size);
-  copy->isa = static_cast<void*>(heapBlockClass);
+  copy->isa = &heapBlockClass;
   copy->references = 1;
   if ((block->flags & kHasHelpers) != 0) block->descriptor->copy(copy, block);
   return copy;
