@@ -56,7 +56,7 @@ test('has a check for every kernel but the one that opening a device runs', () =
     expect(Object.keys(simulator.counters().kernels)).toContain(kernel);
   });
 
-  // These two write scores, and the same wrong bit in every score leaves the ranking right.
+  // These two write scores, and the same wrong bit in every score can leave the ranking right.
   const visible = pairs.filter(([, kernel]) => !/topk_(score|choose)/.test(kernel));
   test.each(visible)('"%s" notices a wrong %s', (_, wrongKernel, check) => {
     using reference = openBackend('cpu');

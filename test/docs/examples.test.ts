@@ -1,0 +1,67 @@
+// Runs every example of the README and the docs, against dist/, in an empty folder.
+
+import { spawnSync } from 'node:child_process';
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { pathToFileURL } from 'node:url';
+import { useScratchDirectory } from '../io/scratch';
+import { blocksIn, blocksOf, PAGES, ROOT } from './blocks';
+import { install, NEEDS } from './needs';
+
+const scratch = useScratchDirectory();
+beforeEach(() => install(scratch(), 'metal-kv', ROOT));
+
+const EXAMPLES = PAGES.flatMap((page) => blocksOf(page).map((block) => ({ page, ...block })));
+
+/** Runs Node in the scratch folder. A failure shows all that it printed. */
+function expectToRun(args, variables = {}) {
+  const env = { ...process.env, ...variables };
+  const options = { cwd: scratch(), env, encoding: 'utf8', timeout: 100_000 } as const;
+  const { status, signal, stdout, stderr } = spawnSync(process.execPath, args, options);
+  if (status !== 0) throw new Error(`It ended with ${signal ?? status}\n${stdout}${stderr}`);
+}
+
+async function runExample({ code, extension, need }) {
+  const file = scratch(`example${extension}`);
+  writeFileSync(file, code);
+  const loader = extension.endsWith('ts')
+    ? ['--import', pathToFileURL(require.resolve('tsx'))]
+    : [];
+  if (need) expect(Object.keys(NEEDS)).toContain(need);
+  const provided = await NEEDS[need]?.provide(scratch(), code);
+  try {
+    expectToRun([...loader.map(String), file], provided?.env);
+  } finally {
+    provided?.stop?.();
+  }
+}
+
+for (const example of EXAMPLES) {
+  const { page, line, need } = example;
+  const name = `${page}:${line} runs${need ? ` (needs ${need})` : ''}`;
+  (NEEDS[need]?.isMet === false ? test.skip : test)(name, () => runExample(example));
+}
+
+test('the TypeScript examples are right under strict', () => {
+  const typed = EXAMPLES.filter(({ extension, need }) => extension.endsWith('ts') && !need);
+  const files = typed.map(({ page, line, extension, code }) => {
+    const file = `${page.replace('/', '-')}-${line}${extension}`;
+    writeFileSync(scratch(file), code);
+    return file;
+  });
+  writeFileSync(scratch('package.mts'), "export * from 'metal-kv';");
+  expectToRun([
+    require.resolve('typescript/bin/tsc'),
+    ...['--noEmit', '--strict', '--skipLibCheck', '--module', 'nodenext', '--target', 'es2022'],
+    ...['--types', 'node', '--typeRoots', join(ROOT, 'node_modules/@types')],
+    ...['package.mts', ...files],
+  ]);
+});
+
+test('an example that throws is found, also inside a list', async () => {
+  const page = '```text\nsketch\n```\n\n- Item\n\n  ```js\n  throw new Error("stale");\n  ```\n';
+  const blocks = blocksIn(page);
+  expect(blocks).toMatchObject([{ line: 7, extension: '.cjs' }]);
+  await expect(runExample(blocks[0])).rejects.toThrow('stale');
+  expect(EXAMPLES.length).toBeGreaterThan(0);
+});

@@ -1,0 +1,158 @@
+// The ways to install the package, and the ways to use it once it is installed.
+
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { pathToFileURL } from 'node:url';
+import manifest from '../../package.json';
+import { tool } from '../../scripts/run';
+import { blocksOf, ROOT } from '../docs/blocks';
+import { copyCheckout, pack, Project, removeProjects } from './project';
+
+const PACKAGE = 'node_modules/metal-kv';
+const LOCAL_BUILD = `${PACKAGE}/build/Release/metal_kv.node`;
+const PREBUILD = `prebuilds/${process.platform}-${process.arch}/metal_kv.node`;
+const PNPM = 'pnpm@10.18.0';
+const NO_COMPILER = { CC: 'false', CXX: 'false' };
+const ENTRY_POINTS = Object.keys(manifest.exports)
+  .filter((path) => !path.endsWith('.json'))
+  .map((path) => join('metal-kv', path));
+
+const [{ code: EXAMPLE }] = blocksOf('README.md');
+const AS_COMMONJS = EXAMPLE.replace(/^import (.*) from (.*);$/gm, 'const $1 = require($2);');
+const AS_MODULE = EXAMPLE.replace(/^const (.*) = require\((.*)\);$/gm, 'import $1 from $2;');
+
+let source, tarball, files;
+/** A project that has installed the tarball. */
+let user;
+
+function runExample(project) {
+  project.write('example.cjs', AS_COMMONJS);
+  return project.attempt(['node', 'example.cjs']);
+}
+
+function expectExampleToRun(project) {
+  expect(runExample(project)).toMatchObject({ status: 0, stdout: expect.stringMatching(/\w/) });
+}
+
+beforeAll(() => {
+  source = copyCheckout();
+  ({ tarball, files } = pack(source, 'tarball'));
+  user = new Project('user');
+  user.run(['npm', 'install', tarball]);
+});
+
+afterAll(removeProjects);
+
+describe('the tarball', () => {
+  test("has the engines' header, and no tests, simulator or build", () => {
+    expect(files).toEqual(expect.arrayContaining(['include/metal_kv.h', 'README.md', 'LICENSE']));
+    expect(files.filter((file) => /test\/|metal-sim|^build\/|tsbuildinfo/.test(file))).toEqual([]);
+  });
+
+  test('is clean for publint', () => {
+    expect(source.run([tool('publint'), '--strict', tarball])).toMatch(/All good/);
+  });
+
+  test('has the right types for every kind of resolution', () => {
+    expect(source.run([tool('attw'), tarball])).toMatch(/No problems found/);
+  });
+});
+
+describe("once it is installed, the README's first example runs", () => {
+  test('from CommonJS', () => expectExampleToRun(user));
+
+  test('from ESM', () => {
+    user.write('example.mjs', AS_MODULE);
+    expect(user.run(['node', 'example.mjs'])).toMatch(/\w/);
+  });
+
+  test('from strict TypeScript, which also checks the declarations', () => {
+    const everything = ENTRY_POINTS.map((name, i) => `export * as entry${i} from '${name}';`);
+    const sources = { 'typed.cts': AS_MODULE, 'typed.mts': AS_MODULE, 'all.mts': everything };
+    for (const [name, code] of Object.entries(sources)) user.write(name, [code].flat().join('\n'));
+    user.run([
+      ...[tool('tsc'), '--strict', '--module', 'nodenext', '--target', 'es2022'],
+      ...['--types', 'node', '--typeRoots', join(ROOT, 'node_modules/@types')],
+      ...Object.keys(sources),
+    ]);
+    for (const file of ['typed.cjs', 'typed.mjs']) expect(user.run(['node', file])).toMatch(/\w/);
+  });
+
+  test("inside the user's own jest, from two files in one process", () => {
+    const checksErrors = `
+      const { MetalKVError, openDevice } = require('metal-kv');
+      expect(() => openDevice({ threads: 0 })).toThrow(MetalKVError);`;
+    for (const name of ['first', 'second']) {
+      user.write(`${name}.test.js`, `test('runs', () => { {${AS_COMMONJS}} ${checksErrors} });`);
+    }
+    const results = JSON.parse(user.run([tool('jest'), '--runInBand', '--silent', '--json']));
+    expect(results).toMatchObject({ numPassedTests: 2, numFailedTests: 0 });
+  });
+});
+
+test.each(ENTRY_POINTS)('import and require give the same %s, with no optional peer', (name) => {
+  user.write(
+    'same.mjs',
+    `import { createRequire } from 'node:module';
+     import * as imported from '${name}';
+     const required = Object.entries(createRequire(import.meta.url)('${name}'));
+     console.log(JSON.stringify(required.map(([key, value]) => imported[key] === value)));`,
+  );
+  expect(new Set(JSON.parse(user.run(['node', 'same.mjs'])))).toEqual(new Set([true]));
+  expect(Object.keys(manifest.peerDependencies).filter((p) => user.has('node_modules', p))).toEqual(
+    [],
+  );
+});
+
+test('the command is installed, and finds all well', () => {
+  expect(user.run(['npx', '--no', 'metal-kv', 'doctor'])).toMatch(/All is well/);
+});
+
+test('a git URL installs', () => {
+  const project = new Project('git');
+  project.run(['npm', 'install', `git+${pathToFileURL(source.folder)}`]);
+  expectExampleToRun(project);
+});
+
+describe('where install scripts are skipped, the error names a command that works', () => {
+  function expectRemedyToWork(project) {
+    const { status, output } = runExample(project);
+    expect(status).toBe(1);
+    const [, command] = /Compile it with:\n +(.+)/.exec(output);
+    project.run(['sh', '-c', command]);
+    expectExampleToRun(project);
+  }
+
+  test('with npm', () => {
+    const project = new Project('no-scripts');
+    project.run(['npm', 'install', '--ignore-scripts', tarball]);
+    const failure = project.attempt(['npx', '--no', 'metal-kv', 'build'], NO_COMPILER);
+    expect(failure).toMatchObject({ status: 1, output: expect.stringMatching(/That needs /) });
+    expectRemedyToWork(project);
+  });
+
+  test('with pnpm, which skips them by default', () => {
+    const project = new Project('pnpm');
+    project.run(['npx', '--yes', PNPM, 'add', '--store-dir', project.path('store'), tarball]);
+    expectRemedyToWork(project);
+  });
+});
+
+describe('a bundled prebuild', () => {
+  test('is used without a compiler', () => {
+    source.write(PREBUILD, readFileSync(user.path(LOCAL_BUILD)));
+    const project = new Project('prebuilt');
+    project.run(['npm', 'install', pack(source, 'release').tarball], NO_COMPILER);
+    expect(project.has(PACKAGE, 'build')).toBe(false);
+    expectExampleToRun(project);
+  });
+
+  test('that does not load is passed over for a build, which wipes nothing', () => {
+    user.write(`${PACKAGE}/${PREBUILD}`, 'for another system');
+    user.write(`${PACKAGE}/build/kept`, '');
+    user.run(['rm', LOCAL_BUILD]);
+    user.run(['npm', 'rebuild', 'metal-kv']);
+    expectExampleToRun(user);
+    expect(user.has(PACKAGE, 'build/kept')).toBe(true);
+  });
+});
