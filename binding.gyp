@@ -16,14 +16,10 @@
       'conditions': [
         ['OS=="mac"', {
           'sources': ['<!@(node scripts/native-sources.js metal)'],
-          'include_dirs': ['shaders', '<(SHARED_INTERMEDIATE_DIR)'],
-          'actions': [
-            {
-              'action_name': 'embed_shaders',
-              'inputs': ['scripts/embed-shaders.js', '<!@(ls shaders/*)'],
-              'outputs': ['<(SHARED_INTERMEDIATE_DIR)/shader-source.h'],
-              'action': ['node', 'scripts/embed-shaders.js', '<@(_outputs)'],
-            },
+          # The shaders are embedded while configuring: gyp's actions break on a path with a space.
+          'include_dirs': [
+            'shaders',
+            '<!(node scripts/embed-shaders.js build/generated/shader-source.h)',
           ],
           'xcode_settings': {
             'CLANG_CXX_LANGUAGE_STANDARD': 'c++20',

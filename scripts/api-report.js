@@ -9,42 +9,48 @@ const { ROOT, runScript } = require('./run');
 const { buildTypeScript } = require('./setup');
 
 /**
- * @param {string} declarations the entry point's .d.ts
+ * @param {string[]} entryPoints their .d.ts files
  * @param {boolean} update
- * @returns {boolean} whether its report holds
+ * @returns {boolean} whether all reports hold
  */
-function checkReport(declarations, update) {
+function checkReports(entryPoints, update) {
   // Only now: a fresh clone had no dependencies when this script began.
-  const { Extractor, ExtractorConfig } = require('@microsoft/api-extractor');
+  const { CompilerState, Extractor, ExtractorConfig } = require('@microsoft/api-extractor');
   const path = join(ROOT, 'api/api-extractor.json');
-  const config = ExtractorConfig.loadFile(path);
-  const reportFileName = basename(declarations, '.d.ts');
-  const prepared = ExtractorConfig.prepare({
-    configObject: {
-      ...config,
-      mainEntryPointFilePath: join(ROOT, declarations),
-      apiReport: { ...config.apiReport, enabled: true, reportFileName },
-    },
-    configObjectFullPath: path,
-    packageJsonFullPath: join(ROOT, 'package.json'),
-  });
-  return Extractor.invoke(prepared, {
+  const shared = ExtractorConfig.loadFile(path);
+  const configs = entryPoints.map((file) =>
+    ExtractorConfig.prepare({
+      configObject: {
+        ...shared,
+        mainEntryPointFilePath: file,
+        apiReport: { ...shared.apiReport, enabled: true, reportFileName: basename(file, '.d.ts') },
+      },
+      configObjectFullPath: path,
+      packageJsonFullPath: join(ROOT, 'package.json'),
+    }),
+  );
+  /** @type {import('@microsoft/api-extractor').IExtractorInvokeOptions} */
+  const options = {
+    compilerState: CompilerState.create(configs[0], { additionalEntryPoints: entryPoints }),
     localBuild: update,
     printApiReportDiff: !update,
     messageCallback(message) {
       message.handled = message.logLevel === 'info' || message.logLevel === 'verbose';
     },
-  }).succeeded;
+  };
+  const results = configs.map((config) => Extractor.invoke(config, options));
+  return results.every((result) => result.succeeded);
 }
 
 runScript(() => {
   const { update = false } = parseArgs({ options: { update: { type: 'boolean' } } }).values;
   buildTypeScript();
   mkdirSync(join(ROOT, 'build/api'), { recursive: true });
-  const entries = Object.values(manifest.exports).filter((entry) => typeof entry === 'object');
-  const results = entries.map(({ types }) => checkReport(types, update));
-  if (results.includes(false)) {
-    throw new Error('If this change to the API is meant, run: npm run api -- --update');
+  const entryPoints = Object.values(manifest.exports).flatMap((entry) =>
+    typeof entry === 'object' ? join(ROOT, entry.types) : [],
+  );
+  if (!checkReports(entryPoints, update)) {
+    throw new Error('The API report failed. If the change is meant, run: npm run api -- --update');
   }
-  console.log(`api/ describes all ${entries.length} entry points.`);
+  console.log(`api/ describes all ${entryPoints.length} entry points.`);
 });

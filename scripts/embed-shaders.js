@@ -1,5 +1,6 @@
 // Joins shaders/ into the one source string that Metal compiles at run time, which cannot include
 // files. Usage: node scripts/embed-shaders.js OUT/shader-source.h
+// It prints OUT, for the include path.
 
 const { mkdirSync, readdirSync, readFileSync, writeFileSync } = require('node:fs');
 const { dirname, join } = require('node:path');
@@ -45,4 +46,7 @@ function writeShaderHeader(path, source = shaderSource()) {
 
 module.exports = { shaderSource, writeShaderHeader };
 
-if (require.main === module) writeShaderHeader(process.argv[2]);
+if (require.main === module) {
+  writeShaderHeader(process.argv[2]);
+  console.log(dirname(process.argv[2]));
+}

@@ -2,9 +2,10 @@
 
 import { spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
-import { existsSync, mkdirSync, symlinkSync } from 'node:fs';
+import { mkdirSync, symlinkSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { dirname, join } from 'node:path';
+import { isReady, MODEL_FOLDER } from '../../scripts/peers/export-model';
 import { buildEngine } from '../engine/build';
 import { ROOT } from './blocks';
 
@@ -56,10 +57,11 @@ export const NEEDS = {
     },
   },
   model: {
-    isMet: Boolean(process.env.METAL_KV_TEST_DOWNLOADS) && existsSync(TRANSFORMERS),
+    // `npm run test:server` readies it. It is slow, so it also has to be asked for.
+    isMet: Boolean(process.env.METAL_KV_TEST_MODEL) && isReady(),
     provide(folder) {
       install(folder, '@huggingface/transformers', TRANSFORMERS);
-      return { env: { ORT_DISABLE_TELEMETRY: '1' } };
+      return { env: { MODEL: MODEL_FOLDER, ORT_DISABLE_TELEMETRY: '1' } };
     },
   },
 };
