@@ -10,41 +10,48 @@
 namespace engine {
 namespace {
 
+using Sizes = std::array<uint32_t, 2>;
+
 constexpr NSUInteger kThreads = 32;
 
-// A real engine would keep its pipelines.
-id<MTLComputePipelineState> makePipeline(id<MTLDevice> device, NSString* kernel) {
+// Nil if it cannot be built. A real engine would keep its pipelines.
+id<MTLComputePipelineState> makePipeline(id<MTLDevice> device, const char* kernel) {
+  NSString* source = [NSString stringWithUTF8String:metalkv::kShaderSource];
+  NSString* name = [NSString stringWithUTF8String:kernel];
+  if (source == nil || name == nil) return nil;
   MTLCompileOptions* options = [[MTLCompileOptions alloc] init];
   options.languageVersion = MTLLanguageVersion2_4;
   options.fastMathEnabled = NO;
-  NSString* source = [NSString stringWithUTF8String:metalkv::kShaderSource];
   NSError* error = nil;
   id<MTLLibrary> library = [device newLibraryWithSource:source options:options error:&error];
-  id<MTLFunction> function = [library newFunctionWithName:kernel];
-  id<MTLComputePipelineState> pipeline =
-      function != nil ? [device newComputePipelineStateWithFunction:function error:&error] : nil;
-  if (pipeline == nil) throw std::runtime_error("Metal could not build the engine's kernel");
-  return pipeline;
+  id<MTLFunction> function = [library newFunctionWithName:name];
+  return function != nil ? [device newComputePipelineStateWithFunction:function error:&error] : nil;
 }
 
 // One thread for each of sizes[0].
-void dispatch(Turn turn, const char* kernel, std::array<uint32_t, 2> sizes,
-              std::initializer_list<Place> places) {
-  @autoreleasepool {
-    id<MTLComputePipelineState> pipeline =
-        makePipeline((__bridge id<MTLDevice>)turn.device, [NSString stringWithUTF8String:kernel]);
-    id<MTLCommandBuffer> commands = (__bridge id<MTLCommandBuffer>)turn.commandBuffer;
-    id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
-    [encoder setComputePipelineState:pipeline];
-    [encoder setBytes:sizes.data() length:sizeof(sizes) atIndex:0];
-    NSUInteger index = 1;
-    for (const Place& place : places) {
-      [encoder setBuffer:(__bridge id<MTLBuffer>)place.native offset:place.offset atIndex:index++];
-    }
-    [encoder dispatchThreadgroups:MTLSizeMake((sizes[0] + kThreads - 1) / kThreads, 1, 1)
-            threadsPerThreadgroup:MTLSizeMake(kThreads, 1, 1)];
-    [encoder endEncoding];
+void encode(id<MTLCommandBuffer> commands, id<MTLComputePipelineState> pipeline, Sizes sizes,
+            std::initializer_list<Place> places) {
+  id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
+  [encoder setComputePipelineState:pipeline];
+  [encoder setBytes:sizes.data() length:sizeof(sizes) atIndex:0];
+  NSUInteger index = 1;
+  for (const Place& place : places) {
+    [encoder setBuffer:(__bridge id<MTLBuffer>)place.native offset:place.offset atIndex:index++];
   }
+  [encoder dispatchThreadgroups:MTLSizeMake((sizes[0] + kThreads - 1) / kThreads, 1, 1)
+          threadsPerThreadgroup:MTLSizeMake(kThreads, 1, 1)];
+  [encoder endEncoding];
+}
+
+// Node's threads have no autorelease pool, and an exception must not leave one.
+void dispatch(Turn turn, const char* kernel, Sizes sizes, std::initializer_list<Place> places) {
+  @autoreleasepool {
+    if (auto pipeline = makePipeline((__bridge id<MTLDevice>)turn.device, kernel)) {
+      encode((__bridge id<MTLCommandBuffer>)turn.commandBuffer, pipeline, sizes, places);
+      return;
+    }
+  }
+  throw std::runtime_error("Metal could not build the engine's kernel");
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // A tiny engine that knows metal-kv only through its public header. Every function takes
 // `device.handle` first. A buffer is the number of one of its own, or a `buffer.handle`.
+#define NODE_ADDON_API_CPP_EXCEPTIONS_ALL
+
 #include <metal_kv.h>
 #include <napi.h>
 
