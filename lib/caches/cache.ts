@@ -6,11 +6,12 @@ import { Handle } from '../device/handle';
 import { expected, MetalKVError } from '../errors';
 import { Image, LayerImage, restoreChain, restoreWhole } from '../layer/image';
 import { type Activity, IDLE, type Layer, MAX_BATCH } from '../layer/layer';
-import { Schedule } from '../layer/schedule';
-import { canResume, tokenBytes } from '../layer/spec';
+import { Schedule, takeScheduled } from '../layer/schedule';
+import { tokenBytes } from '../layer/spec';
 import type { Row } from '../storage/row';
 import { Transaction } from '../storage/transaction';
 import { checkOffsets, checkPrefill, checkRows, perRow } from './arguments';
+import { assertSameOffsets, rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
 
 /** The options of `Cache.initialize`. */
@@ -42,7 +43,7 @@ export abstract class Cache extends Handle {
   readonly device: Device;
   /** @internal One layer, or all those of a model. */
   readonly leaves: readonly Layer[];
-  /** @internal Equal for caches that can exchange rows and snapshots. */
+  /** @internal Equal for caches that can exchange rows. It is part of the keys of stored prefixes. */
   readonly geometry: string;
 
   /** @internal */
@@ -247,20 +248,7 @@ export abstract class Cache extends Handle {
   specRoundRollback(keep: number | readonly number[]): void {
     const counts = check.oneOrList('keep', keep, check.signedInteger);
     this.#assertIn('round', 'specRoundRollback() needs a specRoundBegin() before it');
-    const targets = this.leaves.map(({ rows, spec }) => {
-      if (rows.length === 0) for (const count of [counts].flat()) check.index('keep', count, 1);
-      return perRow('keep', counts, rows.length).map((count, i) => {
-        const row = rows[i];
-        const position =
-          row.roundStart + check.index('keep', count, row.length - row.roundStart + 1);
-        if (!spec.recurrent || canResume(spec, row, position)) return position;
-        throw new MetalKVError(
-          'ERR_STATE',
-          `Cannot keep ${count} tokens: a recurrent layer has no state at position ${position}. ` +
-            'End an update() there, or pass it intermediates',
-        );
-      });
-    });
+    const targets = rollbackTargets(this.leaves, counts);
     targets.forEach((positions, i) => this.leaves[i].endRound(positions));
   }
 
@@ -332,28 +320,15 @@ export abstract class Cache extends Handle {
   /** Ends the schedule, and gives a snapshot for each offset: null if empty or not reached. */
   takeSnapshots(): (Snapshot | null)[] {
     this.assertAligned('take the scheduled snapshots', MID_STEP);
-    const { leaves, context, geometry } = this;
-    const { schedule } = leaves[0];
-    if (leaves.some((layer) => layer.schedule?.offsets !== schedule?.offsets)) {
-      throw new MetalKVError('ERR_STATE', "The model's layers do not have the same schedule");
-    }
-    const snapshots = schedule?.offsets.map((end, i) => {
-      const captures = leaves.map((layer) => layer.schedule?.captures[i]);
-      if (!captures.some(Boolean)) return null;
-      // A recurrent layer that had no state there leaves a bare range, which can still be merged.
-      const parts = captures.map((capture, index) => capture ?? LayerImage.bare(leaves[index]));
-      return Snapshot.of(new Image(context, geometry, schedule.startOf(i), end, parts));
-    });
-    for (const layer of leaves) layer.schedule = null;
-    return snapshots ?? [];
+    return takeScheduled(this.leaves, this.geometry).map((image) => image && Snapshot.of(image));
   }
 
-  /** @internal Positions from `start` up to `end`, or to each row's fill. The caller owns the image. */
-  capture(start: number, end = Infinity): Image {
+  /** @internal Positions from `start` up to each row's fill. The caller owns the image. */
+  capture(start: number): Image {
     const parts = Transaction.run((tx) =>
-      this.leaves.map((layer) => LayerImage.plan(layer, layer.rows, start, end, tx)),
+      this.leaves.map((layer) => LayerImage.plan(layer, layer.rows, start, Infinity, tx)),
     );
-    return new Image(this.context, this.geometry, start, Math.min(end, this.offset), parts);
+    return new Image(this.context, this.geometry, start, this.offset, parts);
   }
 
   /** @internal Throws unless every layer is idle, or in the middle of something in `allowed`. */
@@ -365,18 +340,7 @@ export abstract class Cache extends Handle {
   /** @internal Like `assertCan`, and every layer has to stand at the same offsets. */
   assertAligned(action: string, allowed?: readonly Activity['kind'][]): void {
     this.assertCan(action, allowed);
-    const first = this.leaves[0].rows;
-    const odd = this.leaves.findIndex(
-      ({ rows }) =>
-        rows.length !== first.length || rows.some((row, i) => row.length !== first[i].length),
-    );
-    if (odd < 0) return;
-    const offsets = (rows: Row[]): string => `[${rows.map((row) => row.length).join(', ')}]`;
-    throw new MetalKVError(
-      'ERR_STATE',
-      `Cannot ${action} while layer 0 stands at ${offsets(first)} and layer ${odd} at ` +
-        `${offsets(this.leaves[odd].rows)}; finish the step, or rewind`,
-    );
+    assertSameOffsets(this.leaves, action);
   }
 
   #assertIn(kind: Activity['kind'], message: string): void {
@@ -398,17 +362,10 @@ export abstract class Cache extends Handle {
     Transaction.run((tx) => this.leaves.forEach((layer, index) => step(layer, tx, index)));
   }
 
-  /** Each layer's position for each row, or null if one cannot go back to it. */
   #rewindTargets(position: unknown): number[][] | null {
     const given = check.oneOrList('position', position, check.signedInteger);
     this.assertCan('rewind');
-    const targets = this.leaves.map(({ rows }) => perRow('position', given, rows.length));
-    const possible = this.leaves.every(({ spec, rows }, layer) =>
-      rows.length > 0
-        ? rows.every((row, i) => canResume(spec, row, targets[layer][i]))
-        : [given].flat().every((at) => at === 0),
-    );
-    return possible ? targets : null;
+    return rewindTargets(this.leaves, given);
   }
 
   #copyOf(rowsOf: (layer: Layer) => readonly Row[]): this {

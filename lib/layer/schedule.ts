@@ -1,6 +1,7 @@
+import { MetalKVError } from '../errors';
 import type { Row } from '../storage/row';
 import type { Transaction } from '../storage/transaction';
-import { LayerImage } from './image';
+import { Image, LayerImage } from './image';
 import type { Layer } from './layer';
 
 /** The offsets at which a one-row layer takes snapshots, and those that it has taken. */
@@ -45,4 +46,21 @@ export class Schedule {
   release(): void {
     this.forgetAfter(-1);
   }
+}
+
+/** Ends the schedule that the layers share. An offset that none of them captured gives null. */
+export function takeScheduled(layers: readonly Layer[], geometry: string): (Image | null)[] {
+  const { schedule, context } = layers[0];
+  if (layers.some((layer) => layer.schedule?.offsets !== schedule?.offsets)) {
+    throw new MetalKVError('ERR_STATE', "The model's layers do not have the same schedule");
+  }
+  const images = schedule?.offsets.map((end, i) => {
+    const captures = layers.map((layer) => layer.schedule?.captures[i]);
+    if (!captures.some(Boolean)) return null;
+    // A recurrent layer that had no state there leaves a bare range, which can still be merged.
+    const parts = captures.map((capture, index) => capture ?? LayerImage.bare(layers[index]));
+    return new Image(context, geometry, schedule.startOf(i), end, parts);
+  });
+  for (const layer of layers) layer.schedule = null;
+  return images ?? [];
 }

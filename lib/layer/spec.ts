@@ -35,7 +35,10 @@ export function tokenBytes({ planes }: Pick<LayerSpec, 'planes'>): number {
   return planes.reduce((sum, plane) => sum + plane.tokenBytes, 0);
 }
 
-/** Equal for layers that can exchange rows. Slack, bound and placement may differ. */
+/**
+ * Equal for layers that can exchange rows: slack, bound and placement may differ. Stores hash this
+ * text into their keys, so changing it, or how a `Plane` prints, needs a new store version.
+ */
 export function geometryOf(spec: LayerSpec): string {
   const window = isWindowed(spec) ? [`window ${spec.window}`, `sinks ${spec.sinks}`] : [];
   return `${spec.signature}(${[...spec.planes, ...(spec.recurrent ? [] : window)].join(', ')})`;

@@ -88,6 +88,13 @@ describeBackends('faults of other caches', (open) => {
     expect(meansSeen(cache, 1)).toEqual([[8], [3]]);
   });
 
+  test('a chunk that is all padding attends to zeros', () => {
+    using cache = tinyCache(open());
+    cache.preparePrefill({ lengths: [1, 0], leftPadding: [2, 0] });
+    write(cache, [NaN, NaN], [NaN, NaN]);
+    expect(meansSeen(cache, 2).flat()).toEqual([0, 0, 0, 0]);
+  });
+
   test('a small snapshot does not keep a big cache alive', () => {
     const device = open();
     const snapshots = range(0, 100).map(() => {

@@ -1,0 +1,54 @@
+// What has to hold in every layer of a cache before any of them moves.
+
+import * as check from '../check';
+import { MetalKVError } from '../errors';
+import type { Layer } from '../layer/layer';
+import { canResume } from '../layer/spec';
+import { perRow } from './arguments';
+
+/** A number for every row, or one for each. */
+type PerRow = number | number[];
+
+export function assertSameOffsets(layers: readonly Layer[], action: string): void {
+  const first = layers[0].rows;
+  const odd = layers.findIndex(
+    ({ rows }) =>
+      rows.length !== first.length || rows.some((row, i) => row.length !== first[i].length),
+  );
+  if (odd < 0) return;
+  const offsets = ({ rows }: Layer): string => `[${rows.map((row) => row.length).join(', ')}]`;
+  throw new MetalKVError(
+    'ERR_STATE',
+    `Cannot ${action} while layer 0 stands at ${offsets(layers[0])} and layer ${odd} at ` +
+      `${offsets(layers[odd])}; finish the step, or rewind`,
+  );
+}
+
+/** Each layer's position for each row, or null if one cannot go back to it. */
+export function rewindTargets(layers: readonly Layer[], position: PerRow): number[][] | null {
+  const targets = layers.map(({ rows }) => perRow('position', position, rows.length));
+  const possible = layers.every(({ spec, rows }, layer) =>
+    rows.length > 0
+      ? rows.every((row, i) => canResume(spec, row, targets[layer][i]))
+      : [position].flat().every((at) => at === 0),
+  );
+  return possible ? targets : null;
+}
+
+/** Each layer's position for each row, once that keeps so many tokens of its round. */
+export function rollbackTargets(layers: readonly Layer[], keep: PerRow): number[][] {
+  return layers.map(({ rows, spec }) => {
+    if (rows.length === 0) for (const count of [keep].flat()) check.index('keep', count, 1);
+    return perRow('keep', keep, rows.length).map((count, i) => {
+      const row = rows[i];
+      const drafted = row.length - row.roundStart;
+      const position = row.roundStart + check.index('keep', count, drafted + 1);
+      if (!spec.recurrent || canResume(spec, row, position)) return position;
+      throw new MetalKVError(
+        'ERR_STATE',
+        `Cannot keep ${count} tokens: a recurrent layer has no state at position ${position}. ` +
+          'End an update() there, or pass it intermediates',
+      );
+    });
+  });
+}
