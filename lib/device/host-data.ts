@@ -53,8 +53,8 @@ export function hostValues(name: string, data: unknown, givenType: unknown): Hos
   const refuse = (what: string): never => {
     throw expected(`the dtype of ${name}, a ${kind},`, what, dtype);
   };
-  if (kind === 'Float32Array' || kind === 'Float16Array') {
-    if (dtype === 'i32') refuse('a float type');
+  const isFloats = kind === 'Float32Array' || kind === 'Float16Array';
+  if (isFloats && dtype !== 'i32') {
     return kind === 'Float32Array'
       ? { array: data as Float32Array, type: 'f32', dtype: dtype ?? 'f32' }
       : { array: bitsOf(data as ArrayBufferView), type: 'f16', dtype: dtype ?? 'f16' };
@@ -67,7 +67,7 @@ export function hostValues(name: string, data: unknown, givenType: unknown): Hos
     if (dtype && dtype !== 'i32') refuse("'i32'");
     return { array: data as Int32Array, type: 'i32', dtype: 'i32' };
   }
-  if (kind === 'Float64Array' || Array.isArray(data)) {
+  if (isFloats || kind === 'Float64Array' || Array.isArray(data)) {
     const type = dtype ?? 'f32';
     return { array: encode(name, data as ArrayLike<unknown>, type), type, dtype: type };
   }

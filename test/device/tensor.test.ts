@@ -23,6 +23,7 @@ describeBackends('tensors', (open, backend) => {
     const device = open();
     expect(take(device.tensor(Uint16Array.of(0x3f80), [1], 'bf16'))).toEqual([1]);
     expect(take(device.tensor(Float32Array.of(1, 2, 3).subarray(1), [2]))).toEqual([2, 3]);
+    expect(take(device.tensor(Float32Array.of(-3), [1], 'i32'))).toEqual([-3]);
     expect(take(device.tensor([], [3, 0]))).toEqual([]);
     using integers = device.tensor(Int32Array.of(2 ** 31 - 1, -1), [2]);
     expect(Array.from(integers.readInto(new Int32Array(2)))).toEqual([2 ** 31 - 1, -1]);
