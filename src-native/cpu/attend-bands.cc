@@ -1,5 +1,5 @@
-// Attention for decoding, which reads the cache once and nearly in address order: a block's keys,
-// a few tokens at a time for all heads, then its values likewise.
+// Attention for decoding, which reads the cache once: a block's keys, a slice of tokens at a time
+// for all heads, then its values likewise. The slices to come are prefetched in address order.
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -10,14 +10,16 @@
 namespace metalkv::cpu {
 namespace {
 
-// Kernels pass over about this much of a plane at once, while as much again is prefetched. Both
-// stay in the first-level cache.
-constexpr size_t kSliceBytes = 16384;
 constexpr size_t kMostSliceTokens = 32;
+constexpr size_t kThinSliceBytes = 8192;
+constexpr size_t kThickSliceBytes = 262144;
 
-size_t sliceTokensOf(const Format& format) {
-  // Quantized planes wait for arithmetic and not for memory, so fewer and longer passes pay.
-  const size_t mostBytes = isQuantized(format.dtype) ? 3 * kSliceBytes : kSliceBytes;
+// Each slice goes through all queries or sums once. If those are small, thin slices keep everything
+// in the first-level cache. Otherwise thick ones, in the second, go through them less often.
+size_t sliceTokensOf(const AttentionTask& task, const Format& format) {
+  const size_t stateBytes = task.heads.size() * task.group() * format.dim * sizeof(float);
+  const bool thin = stateBytes <= kThinSliceBytes && !isQuantized(format.dtype);
+  const size_t mostBytes = thin ? kThinSliceBytes : kThickSliceBytes;
   size_t tokens = kMostSliceTokens;
   while (tokens > kScoreTokens && tokens * format.tokenBytes() > mostBytes) tokens /= 2;
   return tokens;
@@ -38,8 +40,8 @@ class PlaneReader {
         codec_(kernels, format_),
         heads_(task.heads),
         tokenBytes_(format_.tokenBytes()),
-        sliceTokens_(sliceTokensOf(format_)),
-        lead_(sliceTokens_ * tokenBytes_ * 2 > kSliceBytes ? sliceTokens_ : sliceTokens_ * 2) {
+        sliceTokens_(sliceTokensOf(task, format_)),
+        lead_(sliceTokens_ * tokenBytes_ > kThinSliceBytes ? sliceTokens_ : sliceTokens_ * 2) {
     view_.plane = plane;
     view_.dim = roundUp(format_.dim, kernels.lanes);
     view_.offset = codec_.offsetOf(heads_.first * format_.dim);

@@ -188,7 +188,7 @@ void conversions(Fixture& f) {
   for (const DType from : {DType::F32, DType::F16, DType::BF16}) {
     for (const DType to : {DType::F32, DType::F16, DType::BF16}) {
       const Bytes source = edgeValues(from, to == DType::F32 ? DType::BF16 : to);
-      const auto count = static_cast<uint32_t>(source.size() / bytesOf(from));
+      const uint32_t count = from == DType::F32 ? 4 << 16 : 1 << 16;
       Bytes expected(size_t{count} * bytesOf(to));
       for (size_t i = 0; i < count; i++) {
         convertFloat(&source[i * bytesOf(from)], from, &expected[i * bytesOf(to)], to);

@@ -57,7 +57,8 @@ void selects(Fixture& f) {
   op.out = f.dense(DType::I32, Layout::BTHD, rows, columns, 1, f.oneOf({1U, 16U, 300U}));
   std::fill_n(op.out.data(), op.out.bytes(), std::byte{7});
   for (const Dense& dense : {op.queries, op.weights}) {
-    fillWithIntegers(f, dense.data(), dense.dtype, dense.bytes() / bytesOf(dense.dtype));
+    fillWithIntegers(f, dense.data(), dense.dtype,
+                     uint64_t{rows} * columns * dense.heads * dense.dim);
   }
   for (uint32_t row = 0; row < rows; row++) {
     const uint32_t count = f.oneIn(3) ? f.between(0, columns) : columns;

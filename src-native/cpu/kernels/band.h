@@ -79,8 +79,8 @@ void scoreBands(const PlaneView& view, std::span<Band> bands) {
   constexpr size_t kTokens = std::min<size_t>(kScoreTokens, Isa::kRegisters / 2 / slotsOf(kRows));
   const PlaneView keys = view;  // a copy, which no store can alias
   Prefetcher<Isa, kType, kTokens> prefetcher(keys, bands.size(), 0);
-  for (size_t first = 0; first < keys.count; first += kTokens) {
-    for (Band& band : bands) {
+  for (Band& band : bands) {
+    for (size_t first = 0; first < keys.count; first += kTokens) {
       scoreTokens<Isa, kType, kRows>(keys, first, band, prefetcher);
     }
   }
