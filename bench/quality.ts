@@ -11,7 +11,6 @@ import { Chat } from '../examples/decoder/chat';
 import { DEFAULT_MODEL, findModel } from '../examples/decoder/hub';
 import { argmax, type Matrix } from '../examples/decoder/math';
 import { Model, type Storage } from '../examples/decoder/model';
-import { alignColumns } from './format';
 
 /** Model-written for this purpose, so that it is in no training set. */
 const PASSAGE = join(__dirname, '../test/fixtures/models/passage.txt');
@@ -109,7 +108,13 @@ async function main(): Promise<void> {
     rows.push([name, String(bytesPerToken), ...compare(predictions, reference, tokens.slice(1))]);
   }
   console.log(`\n${options.model}, ${tokens.length - 1} predictions, on ${device.name}`);
-  console.log(alignColumns(rows));
+  for (const row of rows)
+    console.log(
+      row
+        .map((cell) => cell.padEnd(20))
+        .join('')
+        .trimEnd(),
+    );
 }
 
 main().catch((error: Error) => {
