@@ -34,7 +34,7 @@ export const suite: Suite = {
     const directory = await mkdtemp(join(tmpdir(), 'metal-kv-bench-'));
     try {
       yield* fileRows(directory);
-      yield* storeRows(directory);
+      yield* promptRows(directory);
     } finally {
       await rm(directory, { recursive: true });
     }
@@ -90,57 +90,55 @@ async function collectGarbage(): Promise<void> {
   for (let i = 0; i < 2; i++) await globalThis.gc?.({ execution: 'async' });
 }
 
+/** A contender that works on a new device, all of whose memory is new. */
+function loading(work: (device: Device) => Promise<unknown>, watch = new Watch(), keptBytes = 0) {
+  return async () => {
+    using fresh = openBenchDevice();
+    return await watch.run(() => work(fresh), keptBytes);
+  };
+}
+
 async function* fileRows(directory: string): AsyncGenerator<Row> {
   using device = openBenchDevice();
   const model = modelOf(device, TOKENS);
   const { byteLength } = model;
   const bytes = Buffer.alloc(byteLength, 'plain');
-  const [plain, ours, mlx] = ['plain', 'ours', 'mlx'].map((name) => join(directory, name));
+  const [plain, ours] = ['plain', 'ours'].map((name) => join(directory, name));
   const watches = { Save: new Watch(), Load: new Watch() };
 
   const writing = (path: string, work: () => Promise<void>, watch = new Watch()) => {
     return () => rm(path, { force: true }).then(() => watch.run(work));
   };
-  const loading = (work: (device: Device) => Promise<unknown>, watch = new Watch()) => {
-    return async () => {
-      using fresh = openBenchDevice();
-      return await watch.run(() => work(fresh), byteLength);
-    };
-  };
   const writes = await sample(
     {
       plain: writing(plain, () => plainWrite(plain, bytes)),
       ours: writing(ours, () => saveCache(model, ours), watches.Save),
-      mlx: writing(mlx, () => saveMlxPromptCache(model, mlx)),
     },
     { rounds: 3, warmUp: 0 },
   );
   const reads = await sample(
     {
       plain: loading(() => plainRead(plain, byteLength)),
-      ours: loading((fresh) => loadCache(fresh, ours), watches.Load),
-      mlx: loading((fresh) => loadMlxPromptCache(fresh, mlx)),
+      ours: loading((fresh) => loadCache(fresh, ours), watches.Load, byteLength),
     },
     { rounds: 3, warmUp: 0 },
   );
 
-  const rateRow = (work: string, time: number, name: string, base: number, target?: number) => {
+  const rateRow = (work: string, time: number, name: string, base: number) => {
     const reference = { name, value: byteLength / base };
-    return speedRow({ work, unit: 'B/s', ours: byteLength / time, reference, target });
+    return speedRow({ work, unit: 'B/s', ours: byteLength / time, reference, target: 0.5 });
   };
-  yield rateRow('Save', writes.ours, 'plain write', writes.plain, 0.5);
-  yield rateRow('Load', reads.ours, 'plain read', reads.plain, 0.5);
+  yield rateRow('Save', writes.ours, 'plain write', writes.plain);
+  yield rateRow('Load', reads.ours, 'plain read', reads.plain);
   for (const [name, { extraBytes, stall }] of Object.entries(watches)) {
     const memory = { ours: extraBytes, reference: MEMORY_BUDGET, target: 1 };
     yield costRow({ work: `${name}: extra memory`, unit: 'B', ...memory });
     const loop = { ours: stall, reference: STALL_BUDGET, target: 1 };
     yield costRow({ work: `${name}: longest stall of the event loop`, unit: 's', ...loop });
   }
-  yield rateRow('Save for mlx-lm', writes.mlx, 'plain write', writes.plain);
-  yield rateRow('Load from mlx-lm', reads.mlx, 'plain read', reads.plain);
 }
 
-async function* storeRows(directory: string): AsyncGenerator<Row> {
+async function* promptRows(directory: string): AsyncGenerator<Row> {
   const tokens = Array.from({ length: PROMPT_TOKENS + 1 }, (_, i) => i);
   const prefixesOn = (device: Device) => {
     const store = new DiskStore({ directory: join(directory, 'store'), maxBytes: 2 ** 32 });
@@ -151,21 +149,23 @@ async function* storeRows(directory: string): AsyncGenerator<Row> {
   await writer.insert(model, tokens);
   await writer.flush();
 
-  const times = await sample({
-    plain: () => new Watch().run(() => plainRead(join(directory, 'plain'), model.byteLength)),
-    async ours() {
-      using fresh = openBenchDevice();
-      const [cache, prefixes] = [modelOf(fresh, 0), prefixesOn(fresh)];
-      const time = await new Watch().run(() => prefixes.restore(cache, tokens));
-      if (cache.offset !== PROMPT_TOKENS) throw new Error('The prefix was not restored');
-      await prefixes.flush();
-      return time;
+  const mlx = join(directory, 'mlx');
+  await saveMlxPromptCache(model, mlx);
+
+  const times = await sample(
+    {
+      plain: loading(() => plainRead(join(directory, 'plain'), model.byteLength)),
+      mlx: loading((fresh) => loadMlxPromptCache(fresh, mlx)),
+      store: loading(async (fresh) => {
+        const reused = await prefixesOn(fresh).restore(modelOf(fresh, 0), tokens);
+        if (reused !== PROMPT_TOKENS) throw new Error('The prefix was not restored');
+      }),
     },
-  });
-  yield speedRow({
-    work: 'Restore 1,024 tokens (128 MiB) from a DiskStore after a restart',
-    unit: 's',
-    ours: times.ours,
-    reference: { name: 'plain read', value: times.plain },
-  });
+    { rounds: 5 },
+  );
+  const reference = { name: 'plain read', value: times.plain };
+  const row = (source: string, ours: number) =>
+    speedRow({ work: `1,024 tokens (128 MiB) from ${source}`, unit: 's', ours, reference });
+  yield row('a DiskStore after a restart', times.store);
+  yield row('a file of mlx-lm', times.mlx);
 }

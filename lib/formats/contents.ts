@@ -21,6 +21,7 @@ export type Kind = keyof typeof KINDS;
 
 /** How deep models may lie within models, in a file. */
 export const MAX_DEPTH = 16;
+const MAX_LAYERS = 4096;
 /** The most rows that a file may have, counted once for each plane of each layer. */
 export const MAX_PLANE_ROWS = 2 ** 18;
 
@@ -79,8 +80,20 @@ export function checkRowCount(planes: number, batchSize: number): void {
   throw expected(name, `at most ${MAX_PLANE_ROWS}`, planes * batchSize, 'ERR_OUT_OF_RANGE');
 }
 
+export function checkLayerCount(count: number): void {
+  if (count <= MAX_LAYERS) return;
+  throw expected('the number of layers', `at most ${MAX_LAYERS}`, count, 'ERR_OUT_OF_RANGE');
+}
+
 export function planeCount({ leaves }: Cache): number {
   return leaves.reduce((sum, { spec }) => sum + spec.planes.length, 0);
+}
+
+/** Throws unless a file can hold the cache as it is now. */
+export function assertSavable(cache: Cache): void {
+  cache.assertAligned('save');
+  checkLayerCount(cache.leaves.length);
+  checkRowCount(planeCount(cache), cache.batchSize);
 }
 
 /** An empty cache, which holds no memory. */

@@ -19,7 +19,8 @@ export function groupsOf<T>(items: readonly T[], size: number): T[][] {
   return Array.from({ length: count }, (_, i) => items.slice(i * size, (i + 1) * size));
 }
 
-const IN_FLIGHT = 4;
+/** How many results of `overlapped` exist at once, with the one that the caller has. */
+export const IN_FLIGHT = 4;
 
 /** The result of `work` for each item, in order, with a few under way at once. None outlives it. */
 export async function* overlapped<Item, Result>(

@@ -11,7 +11,7 @@ export interface Source {
   readonly name: string;
   /** Unknown for a stream. */
   readonly size?: number;
-  /** Fills `target` with the next bytes, and gives their number: fewer only at the end. */
+  /** Fills `target` with the next bytes, and gives their number: fewer only at the end. Calls may overlap. */
   read(target: Uint8Array): Promise<number>;
 }
 
@@ -21,9 +21,10 @@ export function fileSource(file: InputFile): Source {
     name: `'${file.path}'`,
     size: file.size,
     async read(target) {
-      const count = Math.min(target.length, file.size - position);
-      await file.readInto(target.subarray(0, count), position);
+      const start = position;
+      const count = Math.min(target.length, file.size - start);
       position += count;
+      await file.readInto(target.subarray(0, count), start);
       return count;
     },
   };
@@ -32,25 +33,26 @@ export function fileSource(file: InputFile): Source {
 export function streamSource(stream: Readable): Source {
   const chunks: AsyncIterator<unknown> = stream[Symbol.asyncIterator]();
   let rest: Uint8Array = new Uint8Array();
-  return {
-    name: 'the stream',
-    async read(target) {
-      let filled = 0;
-      while (filled < target.length) {
-        if (rest.length === 0) {
-          const next = await chunks.next().catch((error) => streamFailure('read', error));
-          if (next.done) break;
-          if (!types.isUint8Array(next.value)) throw expected('source', 'bytes', next.value);
-          rest = next.value;
-        }
-        const part = rest.subarray(0, target.length - filled);
-        target.set(part, filled);
-        filled += part.length;
-        rest = rest.subarray(part.length);
+  let latest = Promise.resolve(0);
+
+  async function fill(target: Uint8Array): Promise<number> {
+    let filled = 0;
+    while (filled < target.length) {
+      if (rest.length === 0) {
+        const next = await chunks.next().catch((error) => streamFailure('read', error));
+        if (next.done) break;
+        if (!types.isUint8Array(next.value)) throw expected('source', 'bytes', next.value);
+        rest = next.value;
       }
-      return filled;
-    },
-  };
+      const part = rest.subarray(0, target.length - filled);
+      target.set(part, filled);
+      filled += part.length;
+      rest = rest.subarray(part.length);
+    }
+    return filled;
+  }
+
+  return { name: 'the stream', read: (target) => (latest = latest.then(() => fill(target))) };
 }
 
 /** Throws a stream's own error as `ERR_IO`. */

@@ -2,7 +2,7 @@ import * as check from '../check';
 import { expected, MetalKVError } from '../errors';
 import { checkKey, checkTimeout, type PrefixStore } from './prefix-store';
 
-/** What a `RedisStore` needs of a client, cluster or sentinel of the `redis` package, 5 or later. */
+/** What a `RedisStore` needs of a client or cluster of the `redis` package, 5 or later. */
 export interface RedisClient {
   /** False while it is not connected. */
   readonly isReady?: boolean;

@@ -219,6 +219,17 @@ describe('loadMlxPromptCache', () => {
     },
   );
 
+  test.each([
+    [/batch size/, [2 ** 40, 1, 0, 1]],
+    [/heads/, [1, 2 ** 24, 0, 1]],
+    [/2\^28 values/, [1, 2, 0, 2 ** 40]],
+  ])('refuses sizes that no data backs: %s', async (message, shape) => {
+    const tensor = { dtype: 'F16', shape, data_offsets: [0, 0] };
+    const tensors = { '0.0': tensor, 0.1: tensor };
+    writeFileSync(scratch('file'), joinFile({ metadata: { '2.0': 'KVCache' }, tensors }));
+    await expectRejection(loadMlxPromptCache(open('cpu'), scratch('file')), 'ERR_CORRUPT', message);
+  });
+
   test("points to the other loader for the other's files", async () => {
     const device = open('cpu');
     await saveCache(build(device, { kind: 'hidden', width: 1 }), scratch('ours'));

@@ -22,6 +22,7 @@ const open = trackDevices();
 
 const kv = { kind: 'kv', kvHeads: 1, headDim: 2 };
 const ring = { ...kv, window: 3 };
+const nested = (layer, depth) => (depth === 0 ? layer : [nested(layer, depth - 1)]);
 
 function filled(device, plan, tokens = 5) {
   const cache = build(device, plan);
@@ -114,8 +115,6 @@ describe('loadCache', () => {
     await expectRefused(bytes, 'ERR_CORRUPT', message);
   });
 
-  const nested = (layer, depth) => (depth === 0 ? layer : [nested(layer, depth - 1)]);
-
   test.each([
     [/tensor 1/, (manifest) => (manifest.layers[0].options.kvHeads = 2 ** 20)],
     [/2\^28 values/, (manifest) => (manifest.layers[0].options.kvHeads = 2 ** 40)],
@@ -129,6 +128,7 @@ describe('loadCache', () => {
     [/bound of 4/, (manifest) => (manifest.layers[0].bound = 4)],
     [/contiguous/, (manifest) => (manifest.layers[0].options.contiguous = true)],
     [/16 levels/, (manifest) => (manifest.layers = nested(manifest.layers, 16))],
+    [/at most 4096/, (manifest) => (manifest.layers = Array(4097).fill(manifest.layers[0]))],
     [/at least one layer/, (manifest) => manifest.layers.push([])],
     [/tensor 7/, (manifest) => manifest.layers.pop()],
   ])('refuses a header that is sealed but false: %s', async (message, edit) => {
@@ -205,6 +205,13 @@ describe('saveCache', () => {
   ])('refuses bad options: %s %s', async (code, message, options) => {
     using cache = filled(open('cpu'), kv);
     await expectRejection(saveCache(cache, scratch('file'), options), code, message);
+  });
+
+  test('refuses a cache that no loader would take', async () => {
+    const device = open('cpu');
+    for (const plan of [Array(4097).fill(kv), nested(kv, 17)]) {
+      await expectRejection(saveCache(build(device, plan), scratch('file')), 'ERR_OUT_OF_RANGE');
+    }
   });
 
   test('names a missing directory, a directory in the way, and a failing stream', async () => {

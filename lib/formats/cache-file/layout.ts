@@ -77,12 +77,13 @@ export function verifyChecksums(
   if (damaged) throw refusal(source, `${damaged.name} is damaged: its checksum does not match`);
 }
 
-/** Two buffers, handed out in turn: one is filled while the other is being read or written. */
-export function alternatingBuffers(): (bytes: number) => Buffer {
-  const buffers = [Buffer.alloc(0), Buffer.alloc(0)];
+/** Hands out `count` buffers in turn, so that some are read or written while one is worked on. */
+export function rotatingBuffers(count: number): (bytes: number) => Buffer {
+  const buffers = Array.from({ length: count }, () => Buffer.alloc(0));
+  let turn = 0;
   return (bytes) => {
-    buffers.reverse();
-    if (buffers[0].length < bytes) buffers[0] = Buffer.allocUnsafeSlow(bytes);
-    return buffers[0].subarray(0, bytes);
+    turn = (turn + 1) % count;
+    if (buffers[turn].length < bytes) buffers[turn] = Buffer.allocUnsafeSlow(bytes);
+    return buffers[turn].subarray(0, bytes);
   };
 }

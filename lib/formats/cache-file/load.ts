@@ -10,7 +10,7 @@ import type { Layer } from '../../layer/layer';
 import { isWindowed, oldestAt } from '../../layer/spec';
 import { checkRowCount, construct, type Fill, leavesOf, planeCount, populate } from '../contents';
 import { checkSignal } from '../options';
-import { pacer } from '../pacing';
+import { IN_FLIGHT, overlapped, pacer } from '../pacing';
 import { type Header, readHeader, type TensorShape } from '../safetensors';
 import {
   checkingHeader,
@@ -21,7 +21,7 @@ import {
   streamSource,
 } from '../source';
 import { type Batch, upload } from '../transfer';
-import { alternatingBuffers, Layout, verifyChecksums } from './layout';
+import { Layout, rotatingBuffers, verifyChecksums } from './layout';
 import { type LayerRecord, readManifest } from './manifest';
 
 /** The options of `loadCache`. */
@@ -137,7 +137,12 @@ async function readLayers(
 ): Promise<void> {
   const pause = pacer();
   const checksums = new Uint32Array(layout.planes.length);
-  for await (const [batch, bytes] of readAhead(source, layout)) {
+  const allocate = rotatingBuffers(IN_FLIGHT);
+  const read = ({ spans, bytes }: Batch): Promise<Buffer> => {
+    const { name } = layout.planes[layout.indexOf(spans[0])];
+    return readExactly(source, allocate(bytes), `or after ${name}`);
+  };
+  for await (const [batch, bytes] of overlapped(layout.batches(), read)) {
     signal?.throwIfAborted();
     layout.accumulate(checksums, batch, bytes);
     await upload(cache.context, cache.leaves, batch.spans, bytes);
@@ -148,18 +153,4 @@ async function readLayers(
   if ((await source.read(Buffer.alloc(1))) > 0) {
     throw refusal(source, 'it is too long: it goes on after its last tensor');
   }
-}
-
-/** Each batch with its bytes. The next is being read while the caller works on one. */
-async function* readAhead(source: Source, layout: Layout): AsyncGenerator<[Batch, Uint8Array]> {
-  const allocate = alternatingBuffers();
-  let ready: [Batch, Uint8Array] | undefined;
-  for (const batch of layout.batches()) {
-    const { name } = layout.planes[layout.indexOf(batch.spans[0])];
-    const reading = readExactly(source, allocate(batch.bytes), `or after ${name}`);
-    reading.catch(() => {}); // It is abandoned if the caller fails first.
-    if (ready) yield ready;
-    ready = [batch, await reading];
-  }
-  if (ready) yield ready;
 }

@@ -11,9 +11,11 @@ import { isWindowed } from '../../layer/spec';
 import {
   type Blueprint,
   checkDepth,
+  checkLayerCount,
   type Kind,
   kindOf,
   KINDS,
+  leavesOf,
   mapTree,
   type Tree,
   treeOf,
@@ -88,9 +90,11 @@ export async function readManifest(
     check.oneOf(VERSION_KEY, version, [String(VERSION)]);
     const json = parseJson(MANIFEST_KEY, header.metadata.get(MANIFEST_KEY) ?? '');
     const given = check.options(MANIFEST_KEY, json, ['lengths', 'layers']);
+    const layers = parseLayers(source, given.layers, 0);
+    checkLayerCount(leavesOf(layers).length);
     return {
       lengths: positions('lengths', given.lengths),
-      layers: parseLayers(source, given.layers, 0),
+      layers,
       metadata: metadataUnder(header.metadata, USER_PREFIX),
     };
   });

@@ -7,13 +7,13 @@ import { type Cache, checkCache } from '../../caches/cache';
 import * as check from '../../check';
 import { filePath, writeFully } from '../../io/file';
 import { publishFile } from '../../io/publish';
-import { captureRows, checkRowCount, planeCount } from '../contents';
+import { assertSavable, captureRows } from '../contents';
 import { checkMetadata, checkSignal } from '../options';
 import { pacer } from '../pacing';
 import { makeHeader } from '../safetensors';
 import { streamFailure } from '../source';
 import { download, releaseAll } from '../transfer';
-import { alternatingBuffers, Layout } from './layout';
+import { Layout, rotatingBuffers } from './layout';
 import { manifestEntries, USER_PREFIX } from './manifest';
 
 /** The options of `saveCache`. */
@@ -44,8 +44,7 @@ export async function saveCache(
   const given = check.options('options', options, ['metadata', 'signal']);
   const metadata = checkMetadata(given.metadata, USER_PREFIX);
   const signal = checkSignal(given.signal);
-  cache.assertAligned('save');
-  checkRowCount(planeCount(cache), cache.batchSize);
+  assertSavable(cache);
 
   const layout = new Layout(
     leaves.map(({ spec }) => spec),
@@ -69,19 +68,21 @@ export async function saveCache(
     yield Buffer.from(checksums.buffer);
   }
 
+  // A stream may keep what it is given, so each of its parts needs memory of its own.
+  const parts = contents(
+    typeof target === 'string' ? rotatingBuffers(2) : (bytes) => Buffer.allocUnsafeSlow(bytes),
+  );
   try {
     if (typeof target === 'string') {
-      const parts = contents(alternatingBuffers());
       await publishFile(target, (file) => writeOverlapped(file, parts), { signal });
     } else {
-      // A stream may keep what it is given, so each part needs memory of its own.
-      const parts = contents((bytes) => Buffer.allocUnsafeSlow(bytes));
       await pipeline(parts, target, { signal }).catch((error) => {
         signal?.throwIfAborted();
         streamFailure('write', error);
       });
     }
   } finally {
+    await parts.return(undefined); // It may still be reading the pages.
     releaseAll(context, images);
   }
 }
@@ -94,10 +95,6 @@ function isWritable(value: unknown): value is Writable {
 /** Writes each part while the next is being made. */
 async function writeOverlapped(file: FileHandle, parts: AsyncIterator<Uint8Array>): Promise<void> {
   for (let part = await parts.next(); !part.done;) {
-    // Both have to end before a failure is passed on, since it releases the pages being read.
-    const [written, next] = await Promise.allSettled([writeFully(file, part.value), parts.next()]);
-    if (written.status === 'rejected') throw written.reason;
-    if (next.status === 'rejected') throw next.reason;
-    part = next.value;
+    [, part] = await Promise.all([writeFully(file, part.value), parts.next()]);
   }
 }

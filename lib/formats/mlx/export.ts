@@ -4,13 +4,19 @@ import type { LayerCache } from '../../caches/layer-cache';
 import { MLACache } from '../../caches/mla-cache';
 import { RecurrentCache } from '../../caches/recurrent-cache';
 import { type FloatType, isQuantized, type Plane } from '../../device/dtype';
-import { MetalKVError } from '../../errors';
+import { expected, MetalKVError } from '../../errors';
 import { isWindowed, sinksAnd } from '../../layer/spec';
 import { countPositions } from '../../storage/page';
 import type { Fill, Tree } from '../contents';
 import { ELEMENT_TYPE_OF } from '../safetensors';
 import type { Document } from './document';
-import { ATTENTION_CLASSES, type AttentionClass, type Fields, type Place } from './layout';
+import {
+  ATTENTION_CLASSES,
+  type AttentionClass,
+  type Fields,
+  MAX_HEADS,
+  type Place,
+} from './layout';
 import type { PlacedRow } from './rows';
 
 /** Tensors that one plane of a layer fills. */
@@ -114,6 +120,10 @@ export class Exporter {
         'ERR_UNSUPPORTED',
         `Cannot save layer ${place.label} (${from.signature()}): mlx-lm has no class for ${what}`,
       );
+    if (planes[0].heads > MAX_HEADS) {
+      const name = `the heads of layer ${place.label}`;
+      throw expected(name, `at most ${MAX_HEADS}`, planes[0].heads, 'ERR_OUT_OF_RANGE');
+    }
     const className = classOf(from, fills, this.chunked, refuse);
     const offset = fills.reduce((longest, { length }) => Math.max(longest, length), 0);
     const start = fills.reduce((latest, { oldest }) => Math.max(latest, oldest), 0);

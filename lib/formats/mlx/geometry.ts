@@ -1,9 +1,11 @@
 // The layer of ours that holds what a layer of mlx-lm does.
 
+import * as check from '../../check';
 import type { FloatType } from '../../device/dtype';
 import { expected, MetalKVError } from '../../errors';
 import type { Blueprint } from '../contents';
 import { floatTypeOf, type TensorEntry } from '../safetensors';
+import { MAX_HEADS } from './layout';
 import type { StoredLayer } from './parse';
 
 export function unsupported({ name }: StoredLayer, reason: string): MetalKVError {
@@ -62,6 +64,7 @@ function headsOf(layer: StoredLayer, [first, ...groups]: TensorEntry[]): Heads {
   const [batchSize, heads, slots] = layer.planes[0][0].shape;
   const size = first.shape[3];
   checkShape(layer, first, [batchSize, heads, slots, size]);
+  check.integer(`the heads of ${layer.name}`, heads, 1, MAX_HEADS);
   const { bits, groupSize = 0 } = layer.fields;
   if (bits === undefined) return { heads, dim: size, dtype: floatOf(layer, first) };
 

@@ -3,6 +3,9 @@
 /** The two ways in which mlx-lm lays out a prompt cache, each named by a release that writes it. */
 export type MlxLayout = '0.31' | '0.32';
 
+/** Each head is read and written by itself, so their number has to be sane. */
+export const MAX_HEADS = 4096;
+
 /** What the keys of the metadata begin with. */
 export const PREFIXES = {
   '0.31': { fields: '0.', user: '1.', classes: '2.' },

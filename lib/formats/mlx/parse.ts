@@ -5,7 +5,7 @@ import { expected, type MetalKVError, show } from '../../errors';
 import type { InputFile } from '../../io/file';
 import { MAX_BATCH } from '../../layer/layer';
 import { isCacheFile } from '../cache-file/manifest';
-import { MAX_DEPTH, MAX_PLANE_ROWS, type Tree } from '../contents';
+import { checkLayerCount, MAX_DEPTH, MAX_PLANE_ROWS, type Tree } from '../contents';
 import { metadataUnder } from '../options';
 import type { Header, TensorEntry } from '../safetensors';
 import { refusal, type Source } from '../source';
@@ -68,6 +68,7 @@ class Parser {
   private readonly metadata: ReadonlyMap<string, string>;
   /** Those that no layer has claimed yet. */
   private readonly tensors: Map<string, TensorEntry>;
+  private layerCount = 0;
   private integersLeft = 2 * MAX_PLANE_ROWS;
 
   constructor(
@@ -110,6 +111,7 @@ class Parser {
       if (members.length > 0) return members;
       throw this.unsupported(`${name} does not name the classes of its members`);
     }
+    checkLayerCount(++this.layerCount);
     if (className === 'ArraysCache' || className === 'MambaCache') return this.arrays(place, name);
     if (Object.hasOwn(ATTENTION_CLASSES, className)) {
       return this.attention(place, name, className as AttentionClass);

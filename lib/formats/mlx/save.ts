@@ -6,7 +6,7 @@ import { expected } from '../../errors';
 import { filePath, writeFully } from '../../io/file';
 import { publishFile } from '../../io/publish';
 import type { SaveOptions } from '../cache-file/save';
-import { captureRows, checkRowCount, planeCount, treeOf } from '../contents';
+import { assertSavable, captureRows, treeOf } from '../contents';
 import { checkMetadata, checkSignal } from '../options';
 import { forEachOverlapped } from '../pacing';
 import type { TensorEntry } from '../safetensors';
@@ -47,8 +47,7 @@ export async function saveMlxPromptCache(
   const document = new Document(layout, checkNestable(given.metadata, PREFIXES[layout].user));
   const exporter = new Exporter(document, check.boolean('chunked', chunked));
   const signal = checkSignal(given.signal);
-  cache.assertAligned('save');
-  checkRowCount(planeCount(cache), cache.batchSize);
+  assertSavable(cache);
   [treeOf(cache)].flat().forEach((layer, i) => exporter.add(layer, Place.ofLayer(layout, i)));
   const header = document.header();
   const byName = new Map(header.tensors.map((tensor) => [tensor.name, tensor]));
