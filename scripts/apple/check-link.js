@@ -24,9 +24,9 @@ const frameworks = wordsOf(
   join(STAND_INS, 'Foundation/Foundation.h'),
 );
 
-// Node, the Objective-C runtime, and libc++ with its ABI library.
+// Node, the Objective-C runtime, libc++ with its ABI library, and the builtins of compiler-rt.
 const PROVIDED =
-  /^_(napi_|node_api_|objc_|__cxa_|__gxx_|__dynamic_cast|_Z(T[VTIS]|NK?)?N?(St|10__cxxabi)|_Z(nw|na|dl|da))/;
+  /^_(napi_|node_api_|objc_|__cxa_|__gxx_|__dynamic_cast|__cpu_model|_Z(T[VTIS]|NK?)?N?(St|10__cxxabi)|_Z(nw|na|dl|da))/;
 
 /**
  * Addons are linked with `-undefined dynamic_lookup`, so a missing symbol would show only on a Mac.

@@ -21,7 +21,7 @@ class Node {
     this.parent = parent;
     this.place = place;
     this.kind = /^\w*/.exec(text)?.[0] ?? '';
-    /** Its own address, then those of the declarations that it refers to. */
+    /** @type {string[]} its own, then those of the declarations that it refers to */
     this.addresses = text.match(/\b0x[0-9a-f]+/g) ?? [];
   }
 

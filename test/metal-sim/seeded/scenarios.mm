@@ -183,7 +183,7 @@ std::map<std::string, Scenario> makeScenarios() {
   // These leave their results in the buffer.
 
   all["leak"] = [](Rig& rig, bool faulty) {
-    if (faulty) static_cast<void>((__bridge_retained void*)rig.options);
+    [[maybe_unused]] const void* leaked = faulty ? (__bridge_retained void*)rig.options : nullptr;
   };
   all["missing wait"] = [](Rig& rig, bool faulty) {
     rig.begin();
