@@ -13,8 +13,7 @@ function installDependencies() {
 
 function buildTypeScript() {
   installDependencies();
-  const incremental = ['--incremental', '--tsBuildInfoFile', 'dist/.tsbuildinfo'];
-  run(tool('tsc'), ['-p', 'tsconfig.build.json', ...incremental]);
+  run(tool('tsc'), ['-p', 'tsconfig.build.json']);
 }
 
 function setUp() {
