@@ -55,3 +55,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: bash .ci/run
+      - run: npm run build:cmake
+      - run: node dist/cli/main.js doctor
+        env:
+          METAL_KV_ADDON: build/cmake/Release/metal_kv.node
