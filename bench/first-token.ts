@@ -80,13 +80,17 @@ function prefixesOn(device: Device, directory?: string): PrefixCache {
   return new PrefixCache(device, { maxBytes: MAX_BYTES, namespace: 'bench', store });
 }
 
-/** The first request of a new process, whose model is loaded but has never run. */
-async function askAfterRestart(directory: string, question: number): Promise<void> {
-  const asker = await Asker.load(question);
+/**
+ * In a new process, prints the times of its first requests: a hit from the store, after a request
+ * to the plain model if it is to be `warm`.
+ */
+async function restart(directory: string, question: string, model: string): Promise<void> {
+  const asker = await Asker.load(Number(question));
+  const plain = model === 'warm' ? await asker.ask(asker.model, 0) : undefined;
   using device = openDevice();
   using prefixes = prefixesOn(device, directory);
-  const { firstToken } = await asker.ask(withPrefixCache(asker.model, prefixes), SYSTEM_TOKENS);
-  console.log(firstToken);
+  const hit = await asker.ask(withPrefixCache(asker.model, prefixes), SYSTEM_TOKENS);
+  console.log(JSON.stringify({ plain, hit }));
 }
 
 async function measure(directory: string): Promise<Row[]> {
@@ -106,7 +110,15 @@ async function measure(directory: string): Promise<Row[]> {
     };
   };
   const misses: Times[] = [];
-  let restarts = 0;
+  const coldPlain: number[] = [];
+  let question = 1000;
+  const afterRestart = (model: 'warm' | 'cold') => {
+    const args = [...process.execArgv, __filename, directory, String((question += 2)), model];
+    const output = execFileSync(process.execPath, args, { encoding: 'utf8' });
+    const { plain, hit } = JSON.parse(output) as { plain?: Times; hit: Times };
+    if (plain) coldPlain.push(plain.firstToken);
+    return hit.firstToken;
+  };
   const times = await sample(
     {
       plain: async () => (await asker.ask(asker.model, 0)).firstToken,
@@ -118,10 +130,8 @@ async function measure(directory: string): Promise<Row[]> {
       },
       memory: await hitsOn(prefixes),
       q8: await hitsOn(quantized, { dtype: 'q8' }),
-      disk() {
-        const args = [...process.execArgv, __filename, directory, String(1000 + restarts++)];
-        return Number(execFileSync(process.execPath, args, { encoding: 'utf8' }));
-      },
+      disk: () => afterRestart('warm'),
+      diskCold: () => afterRestart('cold'),
     },
     { rounds: 5, warmUp: 0 },
   );
@@ -132,6 +142,12 @@ async function measure(directory: string): Promise<Row[]> {
     speedRow({ work: 'prefix in memory', ours: times.memory, target: 10, ...beside }),
     speedRow({ work: 'prefix in memory as q8', ours: times.q8, ...beside }),
     speedRow({ work: 'prefix on disk, after a restart', ours: times.disk, target: 5, ...beside }),
+    speedRow({
+      work: "the same, as the model's first run",
+      unit: 's',
+      ours: times.diskCold,
+      reference: { name: "transformers.js's first run", value: median(coldPlain) },
+    }),
     costRow({ work: 'miss', ours: times.miss, target: 1.03, ...beside }),
     costRow({ work: 'miss, and storing after it', ours: times.miss + storing, ...beside }),
   ];
@@ -142,7 +158,7 @@ export const suite: Suite = {
   setting:
     `SmolLM2-135M-Instruct in f32 on ONNX Runtime's CPU provider, on all cores, with fused attention and logits for the last position only. ` +
     `A system prompt of ${SYSTEM_TOKENS} tokens is followed by ${QUESTION_TOKENS} new ones. ` +
-    `"After a restart" is the first request of a new process, with the store's files in the page cache; transformers.js is always warm.`,
+    `"After a restart" is the first use of metal-kv in a new process whose model has run once, with the store's files in the page cache.`,
   async run() {
     if (!isReady()) {
       return [skippedRow('first token', 'not installed: run `node scripts/peers/export-model.js`')];
@@ -152,4 +168,4 @@ export const suite: Suite = {
   },
 };
 
-if (require.main === module) void askAfterRestart(process.argv[2], Number(process.argv[3]));
+if (require.main === module) void restart(process.argv[2], process.argv[3], process.argv[4]);

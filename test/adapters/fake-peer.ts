@@ -1,6 +1,8 @@
 // A stand-in for transformers.js, with the habits that the adapter has to allow for. Each token's
 // K/V and each answer depend on every earlier K/V, so one wrong value changes the output.
 
+import { setImmediate } from 'node:timers/promises';
+
 /** As each of the peer's builds has: a class whose tensors no other build takes. */
 export function makeTensorClass() {
   return class Tensor {
@@ -72,6 +74,7 @@ export class FakeModel {
     let pending = args.attention_mask?.dims[1] === ids.length ? ids.slice(known) : [...ids];
     this.calls.push({ args, prefilled: pending.length });
 
+    await setImmediate(); // ONNX Runtime reads its inputs in a later turn of the event loop
     const state = this.#stateInputs().map((input) => this.#unpack(input, past?.[input.name]));
     for (let made = 0; made < (args.max_new_tokens ?? 4); made++) {
       for (const token of pending) this.#step(state, token);

@@ -88,15 +88,18 @@ describeBackends('withPrefixCache', (open) => {
     for (const [options, salt] of cases) expect(await reused(options, salt)).toBe(4);
   });
 
-  test('serves calls that overlap', async () => {
+  test('serves calls that overlap, and longer and shorter ones after them', async () => {
     using prefixes = prefixesOn(open({ pageTokens: 4 }));
     const model = new FakeModel();
-    await ask(model, prefixes, range(6));
+    const firsts = [100, 200, 300];
+    for (const first of firsts) await ask(model, prefixes, range(20, first));
     const wrapped = withPrefixCache(model, prefixes);
-    const calls = range(4).map((i) => ({ inputs: model.tokens([...range(6), i % 2]) }));
-    const outputs = (generator) => Promise.all(calls.map((call) => generator.generate(call)));
-    expect(await outputs(wrapped)).toEqual(await outputs(model));
-    expect(prefixes.stats()).toMatchObject({ hits: 4 });
+    for (const length of [9, 10, 20, 3]) {
+      const calls = firsts.map((first) => ({ inputs: model.tokens(range(length, first)) }));
+      const outputs = (generator) => Promise.all(calls.map((call) => generator.generate(call)));
+      expect(await outputs(wrapped)).toEqual(await outputs(model));
+    }
+    expect(prefixes.stats()).toMatchObject({ hits: 12 });
   });
 
   test('gives a dictionary exactly when the plain model would', async () => {

@@ -42,7 +42,9 @@ function useModel(dtype) {
 async function serve(body, { store = undefined, storage = undefined } = {}) {
   using device = openDevice();
   const prefixes = new PrefixCache(device, { maxBytes: 2 ** 28, namespace: 'smollm2', store });
-  const result = await body((model) => withPrefixCache(model, prefixes, storage), prefixes);
+  let wrapped;
+  const wrap = (model) => (wrapped ??= withPrefixCache(model, prefixes, storage));
+  const result = await body(wrap, prefixes);
   await prefixes.flush();
   prefixes.dispose();
   assert.equal(device.memory().usedBytes, 0);

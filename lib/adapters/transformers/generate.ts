@@ -7,6 +7,7 @@ import type { StorageType } from '../../device/dtype';
 import { expected, hasCode, show } from '../../errors';
 import { PrefixCache } from '../../prefix/prefix-cache';
 import { checkModel, type Graph, graphOf, unsupported } from './graph';
+import { HostBuffers, type Loan } from './host-buffers';
 import type {
   GenerateArguments,
   Generated,
@@ -67,6 +68,7 @@ class Generator {
   readonly #prefixes: PrefixCache;
   readonly #graph: Graph;
   readonly #layers: KVCacheOptions[];
+  readonly #buffers = new HostBuffers();
 
   constructor(model: PeerModel, prefixes: unknown, options: unknown) {
     if (!(prefixes instanceof PrefixCache)) throw expected('prefixes', 'a PrefixCache', prefixes);
@@ -97,7 +99,8 @@ class Generator {
     const salt = JSON.stringify([this.#graph.identity, reuse.salt]);
     const { device } = this.#prefixes;
     using cache = new ModelCache(this.#layers.map((layer) => new KVCache(device, layer)));
-    const past = await this.#restore(cache, prompt, salt);
+    using loan = this.#buffers.borrow();
+    const past = await this.#restore(cache, prompt, salt, loan);
     reuse.onRestore?.(cache.offset);
     const generated = (await this.#model.generate({
       ...args,
@@ -113,10 +116,11 @@ class Generator {
     cache: ModelCache<KVCache>,
     prompt: TokenTensor,
     salt: string,
+    loan: Loan,
   ): Promise<PastKeyValues | undefined> {
     try {
       const reused = await this.#prefixes.restore(cache, prompt.data, { salt });
-      return reused > 0 ? pastOf(cache, this.#graph, classOf(prompt)) : undefined;
+      return reused > 0 ? pastOf(cache, this.#graph, classOf(prompt), loan) : undefined;
     } catch (error) {
       if (!hasCode(error, 'ERR_OUT_OF_MEMORY')) throw error;
       cache.clear();

@@ -6,6 +6,7 @@ import { newHostArray } from '../../device/host-data';
 import type { HostInput } from '../../device/input';
 import type { Tensor } from '../../device/tensor';
 import type { Graph, StateInput } from './graph';
+import type { Loan } from './host-buffers';
 import { type Generated, PastKeyValues, type PeerTensor, type PeerTensorClass } from './peer';
 
 /** Copies of all that the cache holds. It goes layer by layer, to need little device memory. */
@@ -13,12 +14,13 @@ export function pastOf(
   cache: ModelCache<KVCache>,
   graph: Graph,
   TensorClass: PeerTensorClass,
+  loan: Loan,
 ): PastKeyValues {
   const tensors: Record<string, PeerTensor> = {};
   graph.layers.forEach(({ keys, values }, index) => {
     using fetched = cache.layers[index].fetch({ layout: 'BHTD', dtype: keys.dtype });
-    tensors[keys.name] = toPeer(fetched.keys, TensorClass);
-    tensors[values.name] = toPeer(fetched.values, TensorClass);
+    tensors[keys.name] = toPeer(fetched.keys, TensorClass, loan);
+    tensors[values.name] = toPeer(fetched.values, TensorClass, loan);
   });
   return new PastKeyValues(tensors);
 }
@@ -48,11 +50,12 @@ export function appendPresent(
   });
 }
 
-function toPeer(tensor: Tensor, TensorClass: PeerTensorClass): PeerTensor {
-  const shape = [...tensor.shape];
-  if (tensor.dtype === 'f32') return new TensorClass('float32', tensor.toFloat32Array(), shape);
-  // ONNX Runtime takes the bits as a Uint16Array, whether or not Node has a Float16Array.
-  return new TensorClass('float16', tensor.readInto(newHostArray(Uint16Array, tensor.size)), shape);
+function toPeer(tensor: Tensor, TensorClass: PeerTensorClass, loan: Loan): PeerTensor {
+  const { dtype, size, shape, byteLength } = tensor;
+  // ONNX Runtime takes f16 as a Uint16Array, whether or not Node has a Float16Array.
+  const ArrayType = dtype === 'f32' ? Float32Array : Uint16Array;
+  const data = tensor.readInto(new ArrayType(loan.take(byteLength), 0, size));
+  return new TensorClass(dtype === 'f32' ? 'float32' : 'float16', data, [...shape]);
 }
 
 function tailOf(tensor: PeerTensor, { dtype, heads, dim }: StateInput, start: number): HostInput {
