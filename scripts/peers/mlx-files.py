@@ -32,6 +32,10 @@ def quantized(bits):
     return lambda model: [C.QuantizedKVCache(32, bits) for _ in model.layers]
 
 
+def with_sinks(size):
+    return lambda model: [C.RotatingKVCache(size, keep=4) for _ in model.layers]
+
+
 def batched(model):
     return [C.BatchRotatingKVCache(16, PADDING), C.BatchKVCache(PADDING)]
 
@@ -39,7 +43,8 @@ def batched(model):
 # The model, its cache, the type of its weights, and the batch size.
 CASES = {
     "full": ("llama", C.make_prompt_cache, mx.float16, 1),
-    "sinks": ("llama", lambda _: [C.RotatingKVCache(n, keep=4) for n in (16, 48)], mx.float32, 1),
+    "wrapped": ("llama", with_sinks(16), mx.float32, 1),
+    "growing": ("llama", with_sinks(48), mx.float32, 1),
     "q8": ("llama", quantized(8), mx.float32, 1),
     "q4": ("llama", quantized(4), mx.bfloat16, 1),
     "sliding": ("gemma3_text", C.make_prompt_cache, mx.float32, 1),

@@ -1,5 +1,3 @@
-import { spawn, spawnSync } from 'node:child_process';
-import { once } from 'node:events';
 import { PrefixCache } from 'metal-kv';
 import { RedisStore } from 'metal-kv/redis';
 import { createClient } from 'redis';
@@ -7,60 +5,33 @@ import { serve } from '../files/children';
 import { build } from '../files/helpers';
 import { useScratchDirectory } from '../io/scratch';
 import { trackDevices } from '../support/devices';
+import { hasRedis, startRedis } from '../support/redis';
 import { expectError } from '../support/values';
 import { expectHolds, MODELS, prefill, restarting, run } from './helpers';
 
 const scratch = useScratchDirectory();
 const open = trackDevices();
 
-const installed = !spawnSync('redis-server', ['--version']).error;
-if (!installed) console.warn('RedisStore is NOT tested against a server: install redis-server.');
-
-/** Starts a server that listens only on a socket in the test's own directory. */
-async function startRedis() {
-  const options = [
-    '--port',
-    '0',
-    '--unixsocket',
-    scratch('redis'),
-    '--save',
-    '',
-    '--dir',
-    scratch(),
-  ];
-  const server = spawn('redis-server', options, { stdio: ['ignore', 'pipe', 'inherit'] });
-  let log = '';
-  await new Promise((resolve, reject) => {
-    server.stdout.on('data', (text) => /ready to accept/i.test((log += text)) && resolve(server));
-    server.on('error', reject).on('exit', () => reject(new Error(log)));
-  });
-  return server;
-}
-
-async function kill(server) {
-  if (server.kill('SIGKILL')) await once(server, 'exit');
-}
-
 /** Unlike `events.once`, this is not ended by the errors of a client that is reconnecting. */
 const ready = (client) => new Promise((resolve) => client.once('ready', resolve));
 
-(installed || process.env.CI ? describe : describe.skip)('RedisStore', () => {
-  let server;
+(hasRedis ? describe : describe.skip)('RedisStore', () => {
+  let redis;
   let client;
 
   beforeEach(async () => {
-    server = await startRedis();
-    const socket = { path: scratch('redis'), reconnectStrategy: 20 };
+    redis = await startRedis(scratch());
+    const socket = { path: redis.socket, reconnectStrategy: 20 };
     client = await createClient({ socket }).connect();
   });
 
   afterEach(async () => {
     client.destroy();
-    await kill(server);
+    await redis.stop();
   });
 
   test('a second process reuses what the first stored', async () => {
-    const socket = scratch('redis');
+    const socket = redis.socket;
     expect((await serve({ socket, ids: [1] })).reused).toEqual([0]);
     expect(await serve({ socket, ids: [1, 2] })).toMatchObject({ reused: [200, 0], errors: 0 });
   });
@@ -103,7 +74,7 @@ const ready = (client) => new Promise((resolve) => client.once('ready', resolve)
     const get = store.get.bind(store);
     let gets = 0;
     store.get = async (...args) => {
-      if (++gets === 12) await kill(server);
+      if (++gets === 12) await redis.stop();
       return get(...args);
     };
     const { reused, errors } = await app.restore(run(0, 2001));
@@ -121,7 +92,7 @@ const ready = (client) => new Promise((resolve) => client.once('ready', resolve)
       lastError: 'Redis is not connected',
     });
 
-    [server] = await Promise.all([startRedis(), ready(client)]);
+    [redis] = await Promise.all([startRedis(scratch()), ready(client)]);
     await app.insert(run(0, 100));
     expect((await app.restore(run(0, 200))).reused).toBe(100);
   });
@@ -130,10 +101,10 @@ const ready = (client) => new Promise((resolve) => client.once('ready', resolve)
     const device = open('cpu');
     const patient = restarting(device, MODELS.full, new RedisStore(client, { timeout: 30_000 }));
     await patient.insert(run(0, 100));
-    server.kill('SIGSTOP');
+    redis.server.kill('SIGSTOP');
     const hurried = restarting(device, MODELS.full, new RedisStore(client, { timeout: 50 }));
     expect(await hurried.restore(run(0, 101))).toMatchObject({ reused: 0, timeouts: 1 });
-    server.kill('SIGCONT');
+    redis.server.kill('SIGCONT');
     expect((await patient.restore(run(0, 101))).reused).toBe(100);
   });
 });
