@@ -17,13 +17,7 @@ const { nativeSources } = require('../../scripts/native-sources');
 const ROOT = join(__dirname, '..', '..');
 const TIME_LIMIT_MS = 10 * 60 * 1000;
 const FLAGS = '-std=c++20 -ffp-contract=off -Isrc-native -Wall -Wextra -Werror -pthread'.split(' ');
-const ASAN_FLAGS = [
-  '-fsanitize=address,undefined',
-  '-fno-sanitize-recover=all',
-  // These two checks on every unrolled access would take most of the time to compile.
-  '-fno-sanitize-address-use-after-scope',
-  '-fno-sanitize=pointer-overflow',
-];
+const ASAN_FLAGS = ['-fsanitize=address,undefined', '-fno-sanitize-recover=all'];
 
 const host = (process.env.CXX ?? 'c++').split(' ');
 const cross = (process.env.CXX_ARM64 ?? 'aarch64-linux-gnu-g++').split(' ');
@@ -31,6 +25,7 @@ const cross = (process.env.CXX_ARM64 ?? 'aarch64-linux-gnu-g++').split(' ');
 /**
  * @typedef {object} Variant
  * @property {string[]} compiler with this build's own flags
+ * @property {string[]} [kernelFlags] for the files that instantiate the kernels
  * @property {string[]} launcher what runs the program, if it cannot run by itself
  * @property {number} thinning slow builds run only every nth seed
  */
@@ -41,8 +36,9 @@ const VARIANTS = {
   neon: { compiler: [...cross, '-O3', '-static'], launcher: ['qemu-aarch64'], thinning: 4 },
   asan: {
     compiler: [...host, '-O1', '-g1', ...ASAN_FLAGS],
+    kernelFlags: ['-O0'], // optimizing them with these checks takes longer than it saves
     launcher: [],
-    thinning: 3,
+    thinning: 4,
   },
   tsan: { compiler: [...host, '-O1', '-g1', '-fsanitize=thread'], launcher: [], thinning: 8 },
 };
@@ -70,8 +66,10 @@ async function build(name) {
 
   const waiting = sources.values();
   const compileRest = async () => {
-    for (const source of waiting)
-      await execute([...compiler, '-c', source, '-o', objectOf(source)]);
+    for (const source of waiting) {
+      const extra = source.includes('/isa/') ? (VARIANTS[name].kernelFlags ?? []) : [];
+      await execute([...compiler, ...extra, '-c', source, '-o', objectOf(source)]);
+    }
   };
   await Promise.all(Array.from({ length: availableParallelism() }, compileRest));
   const program = join(folder, 'kernel-tests');
