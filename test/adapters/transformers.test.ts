@@ -1,7 +1,10 @@
 import { DiskStore, PrefixCache } from 'metal-kv';
+import { RedisStore } from 'metal-kv/redis';
 import { withPrefixCache } from 'metal-kv/transformers';
+import { createClient } from 'redis';
 import { useScratchDirectory } from '../io/scratch';
 import { describeBackends } from '../support/devices';
+import { hasRedis, startRedis } from '../support/redis';
 import { decoderInputs, FakeModel } from './fake-peer';
 
 const range = (count, first = 0) => Array.from({ length: count }, (_, i) => first + i);
@@ -64,20 +67,32 @@ describeBackends('withPrefixCache', (open) => {
     expect(await bytesAfter({ dtype: 'q4', groupSize: 32 }, 1)).toBeLessThan(values);
   });
 
-  test.each([undefined, { dtype: 'q8', groupSize: 32 }])(
-    'reuses from a store after a restart, as %j',
-    async (storage) => {
-      const session = async (prompt) => {
-        const store = new DiskStore({ directory: scratch(), maxBytes: 2 ** 24 });
-        using prefixes = prefixesOn(open(), { store });
-        const answer = await ask(new FakeModel(), prefixes, prompt, { storage });
-        await prefixes.flush();
-        return answer;
-      };
-      const { output } = await session(range(40));
-      expect(await session([...output, 1])).toMatchObject({ reused: 43 });
-    },
+  /** Two servers in turn, the second of which has only the store to go on. */
+  async function expectReuseThrough(store, storage) {
+    const serve = async (prompt) => {
+      using prefixes = prefixesOn(open(), { store });
+      const answer = await ask(new FakeModel(), prefixes, prompt, { storage });
+      await prefixes.flush();
+      return answer;
+    };
+    const { output } = await serve(range(40));
+    expect(await serve([...output, 1])).toMatchObject({ reused: 43 });
+  }
+
+  test.each([undefined, { dtype: 'q8', groupSize: 32 }])('reuses from disk, as %j', (storage) =>
+    expectReuseThrough(new DiskStore({ directory: scratch(), maxBytes: 2 ** 24 }), storage),
   );
+
+  (hasRedis ? test : test.skip)('reuses from Redis', async () => {
+    const { socket, stop } = await startRedis(scratch());
+    const client = createClient({ socket: { path: socket } });
+    try {
+      await expectReuseThrough(new RedisStore(await client.connect(), { timeout: 30_000 }));
+    } finally {
+      client.destroy();
+      await stop();
+    }
+  });
 
   test('never shares between salts, kinds of model, or types of weights', async () => {
     using prefixes = prefixesOn(open());
