@@ -32,7 +32,7 @@ async function runExample({ code, extension, need }) {
   try {
     expectToRun([...loader.map(String), file], provided?.env);
   } finally {
-    provided?.stop?.();
+    await provided?.stop?.();
   }
 }
 
