@@ -9,7 +9,8 @@
 
 namespace metalkv {
 
-// Names a point in a backend's queue. Tickets never decrease, and 0 is always complete.
+// Names a point in a backend's queue. Later work has no smaller one, except that work which has
+// already run gets 0, which is always complete.
 using Ticket = uint64_t;
 
 struct BackendOptions {
