@@ -167,7 +167,7 @@ export const KERNEL_CHECKS: KernelCheck[] = [
     name: 'top-k selection',
     kernels: ['kv_topk_score', 'kv_topk_choose', 'kv_topk_order'],
     tolerance: 0,
-    run(device) {
+    run(device: Device): number[] {
       using cache = latentCache(device, 90);
       const queries = coarseSample(4, 1, 2, 4, LATENT.dsa.headDim);
       return take(cache.selectTopK(queries, coarseSample(5, 1, 2, 4), 40));
