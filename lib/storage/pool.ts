@@ -128,6 +128,12 @@ export class Pool {
     }
   }
 
+  /** `free` for a page of `bytes`. It never looks at the block, which would be a cache miss. */
+  freePage(block: Block, bytes: number): void {
+    this.allocatedBytes -= bytes;
+    this.freed.pages.push(block);
+  }
+
   copy(copies: readonly BlockCopy[]): void {
     if (copies.length === 0) return;
     this.backing.copy(copies);

@@ -142,6 +142,7 @@ void PacketReader::dense(Dense& dense, Access access) {
     expect(reinterpret_cast<uintptr_t>(array.data()) % bytesOf(dense.dtype) == 0,
            "an array aligned to its elements");
     dense.buffer = &hostBuffers_[hostInputs.size()].emplace(array.data(), array.size());
+    hostInputs.reserve(kMaxHostInputs);
     hostInputs.push_back(&dense);
     return;
   }

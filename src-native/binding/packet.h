@@ -28,7 +28,6 @@ class PacketReader {
                std::span<const std::span<std::byte>> arrays)
       : device_(device), fields_(fields), arrays_(arrays) {
     touches.reserve(2 * kMaxPlanes);  // enough for a one-token append
-    hostInputs.reserve(kMaxHostInputs);
   }
 
   uint32_t count(const char* name, uint32_t min = 0, uint32_t max = kMaxPosition);

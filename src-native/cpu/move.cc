@@ -104,7 +104,24 @@ void writeTokens(const Kernels& kernels, const WriteOp& op, const Segment& segme
   }
 }
 
+// A decode step writes a little to many cold places. Asked for together, their misses overlap.
+inline __attribute__((always_inline)) void prefetchSingleTokens(const WriteOp& op) {
+  constexpr uint64_t kMostBytes = 65536;
+  uint64_t asked = 0;
+  for (const Segment& segment : op.segments) {
+    if (segment.count > 1) return;
+    const uint64_t slot = op.ring ? op.ring->slotOf(segment.position) : 0;
+    for (size_t index = 0; index < op.planes.size(); index++) {
+      const uint64_t bytes = op.planes[index].format.tokenBytes();
+      asked += bytes;
+      if (asked > kMostBytes) return;
+      prefetchBeyond(segment.buffer->data(), bytes, segment.offsets[index] + slot * bytes);
+    }
+  }
+}
+
 void writeShare(const Kernels& kernels, const WriteOp& op, Share share) {
+  if (share.count == 1) prefetchSingleTokens(op);
   share.forEach(
       op.segments, &Segment::count, [&](const Segment& segment, uint64_t first, uint64_t count) {
         while (count > 0) {
