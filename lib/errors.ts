@@ -24,9 +24,11 @@ export type ErrorCode =
  * ```
  */
 export class MetalKVError extends Error {
+  /** The same for every code. */
   override readonly name = 'MetalKVError';
 
   constructor(
+    /** Why the call was refused. */
     readonly code: ErrorCode,
     message: string,
     options?: { cause?: unknown },

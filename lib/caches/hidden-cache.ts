@@ -33,8 +33,11 @@ export interface HiddenTensors {
  * ```
  */
 export class HiddenCache extends TokenCache<HiddenTensors> {
+  /** Values in one token's hidden state. */
   declare readonly width: number;
+  /** How hidden states are stored. */
   declare readonly dtype: FloatType;
+  /** The most tokens that a row may have, if the constructor set that. */
   declare readonly maxTokens: number | undefined;
 
   /** Each option reads back as a property. */

@@ -89,17 +89,29 @@ export interface PageTableEntry extends Location {
  * ```
  */
 export class KVCache extends TokenCache<KVTensors> {
+  /** Heads of keys and of values. */
   declare readonly kvHeads: number;
+  /** Values in one head's key. */
   declare readonly headDim: number;
+  /** Values in one head's value. */
   declare readonly valueDim: number;
+  /** How keys are stored. */
   declare readonly dtype: StorageType;
+  /** How values are stored. */
   declare readonly valueDtype: StorageType;
+  /** Values that share a scale and a bias in q8 and q4. */
   declare readonly groupSize: number;
+  /** How those scales and biases are stored. */
   declare readonly scaleDtype: FloatType;
+  /** How many positions a query sees, if not all. */
   declare readonly window: number | undefined;
+  /** The first positions, which every query sees. */
   declare readonly sinks: number;
+  /** How far a window can always rewind after a write. */
   declare readonly rewindSlack: number;
+  /** The most tokens that a row may have, if the constructor set that. */
   declare readonly maxTokens: number | undefined;
+  /** Whether each row has one buffer that never moves. */
   declare readonly contiguous: boolean;
   /** @internal */
   protected override readonly hasHeads = true;

@@ -25,6 +25,7 @@ export abstract class LayerCache extends Cache {
     Object.defineProperties(this, readOnly(options));
   }
 
+  /** Names the kind of cache, such as `kv:full` or `kv:mla:target:dsa`. */
   signature(): string {
     return this.layer.spec.signature;
   }

@@ -62,11 +62,17 @@ const INDEX_PLANE = 2;
  * ```
  */
 export class MLACache extends TokenCache<MLATensors> {
+  /** Values in one token's latent. */
   declare readonly kvLoraRank: number;
+  /** Values in one token's RoPE key. */
   declare readonly ropeHeadDim: number;
+  /** The size of its index keys, if it has them. */
   declare readonly dsa: { readonly headDim: number } | undefined;
+  /** Whether it serves the model itself or multi-token prediction. */
   declare readonly role: 'target' | 'mtp';
+  /** How its planes are stored. */
   declare readonly dtype: FloatType;
+  /** The most tokens that a row may have, if the constructor set that. */
   declare readonly maxTokens: number | undefined;
   /** @internal */
   protected override readonly absent: readonly string[];

@@ -66,6 +66,7 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     }
   }
 
+  /** `model(…)` around its layers' signatures. */
   signature(): string {
     return `model(${this.layers.map((layer) => layer.signature()).join(',')})`;
   }

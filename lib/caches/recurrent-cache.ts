@@ -52,7 +52,9 @@ export interface RecurrentStates extends Disposable {
  * ```
  */
 export class RecurrentCache extends LayerCache {
+  /** The shape of each of a row's states. */
   declare readonly shapes: readonly (readonly number[])[];
+  /** How the states are stored: all, or each. */
   declare readonly dtype: FloatType | readonly FloatType[];
 
   /** Each option reads back as a property. */

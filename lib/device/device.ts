@@ -132,6 +132,7 @@ export class Device {
     this.context.driver.close();
   }
 
+  /** `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }

@@ -28,6 +28,7 @@ export abstract class Handle {
     if (!this.context.driver.closed) resource?.release();
   }
 
+  /** `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }

@@ -1,13 +1,5 @@
 import { Readable, Writable } from 'node:stream';
-import {
-  HiddenCache,
-  KVCache,
-  MetalKVError,
-  MLACache,
-  ModelCache,
-  RecurrentCache,
-  saveCache,
-} from 'metal-kv';
+import { HiddenCache, KVCache, MLACache, ModelCache, RecurrentCache, saveCache } from 'metal-kv';
 import { randomInput, take } from '../support/values';
 
 const CLASSES = { kv: KVCache, mla: MLACache, hidden: HiddenCache, recurrent: RecurrentCache };
@@ -100,16 +92,4 @@ export function withHeader(json, data = Buffer.alloc(0)) {
   const length = Buffer.alloc(8);
   length.writeBigUInt64LE(BigInt(Buffer.byteLength(json)));
   return Buffer.concat([length, Buffer.from(json), data]);
-}
-
-/** Checks that a promise rejects with a MetalKVError with that code, and a matching message. */
-export async function expectRejection(promise, code, message = /./) {
-  const error = await promise.then(
-    () => undefined,
-    (thrown) => thrown,
-  );
-  expect(error).toBeInstanceOf(MetalKVError);
-  const actual = { code: error.code, message: error.message };
-  expect(actual).toEqual({ code, message: expect.stringMatching(message) });
-  return error;
 }

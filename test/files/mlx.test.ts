@@ -4,12 +4,11 @@ import { loadCache, ModelCache, saveCache } from 'metal-kv';
 import { loadMlxPromptCache, saveMlxPromptCache } from 'metal-kv/mlx';
 import { useScratchDirectory } from '../io/scratch';
 import { describeBackends, trackDevices } from '../support/devices';
-import { maxError, seeded, sizeOf, take } from '../support/values';
+import { expectRejection, maxError, seeded, sizeOf, take } from '../support/values';
 import {
   build,
   bytesOf,
   contentsOf,
-  expectRejection,
   feed,
   joinFile,
   layersOf,

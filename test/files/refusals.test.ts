@@ -4,11 +4,10 @@ import { crc32 } from 'node:zlib';
 import { loadCache, saveCache } from 'metal-kv';
 import { useScratchDirectory } from '../io/scratch';
 import { trackDevices } from '../support/devices';
-import { seeded } from '../support/values';
+import { expectRejection, seeded } from '../support/values';
 import {
   build,
   bytesOf,
-  expectRejection,
   feed,
   joinFile,
   randomly,

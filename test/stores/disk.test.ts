@@ -1,10 +1,9 @@
 import { readdirSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
 import { DiskStore } from 'metal-kv';
 import { serve } from '../files/children';
-import { expectRejection } from '../files/helpers';
 import { useScratchDirectory } from '../io/scratch';
 import { BACKENDS, trackDevices } from '../support/devices';
-import { expectError } from '../support/values';
+import { expectError, expectRejection } from '../support/values';
 import { MODELS, restarting, run } from './helpers';
 
 const scratch = useScratchDirectory();

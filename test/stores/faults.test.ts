@@ -1,9 +1,9 @@
 import { setImmediate, setTimeout } from 'node:timers/promises';
 import { KVCache, loadCache, PrefixCache, saveCache } from 'metal-kv';
-import { build, expectRejection } from '../files/helpers';
+import { build } from '../files/helpers';
 import { useScratchDirectory } from '../io/scratch';
 import { describeBackends, simulator, trackDevices } from '../support/devices';
-import { expectError } from '../support/values';
+import { expectError, expectRejection } from '../support/values';
 import { expectHolds, MapStore, MODELS, prefill, restarting, run } from './helpers';
 
 const MiB = 2 ** 20;

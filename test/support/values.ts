@@ -38,7 +38,14 @@ export function maxError(actual, expected) {
   return worst;
 }
 
-/** Checks that `call` throws a MetalKVError with that code, and a matching message. */
+function expectCode(error, code, message) {
+  expect(error).toBeInstanceOf(MetalKVError);
+  const actual = { code: error.code, message: error.message };
+  expect(actual).toEqual({ code, message: expect.stringMatching(message) });
+  return error;
+}
+
+/** Checks that `call` throws a MetalKVError with that code and a matching message, and gives it. */
 export function expectError(call, code, message = /./) {
   let thrown;
   try {
@@ -46,12 +53,14 @@ export function expectError(call, code, message = /./) {
   } catch (error) {
     thrown = error;
   }
-  expect(thrown).toBeInstanceOf(MetalKVError);
-  expect(thrown).toMatchObject({ code, message: expect.stringMatching(message) });
+  return expectCode(thrown, code, message);
 }
 
 /** Like `expectError`, for a promise. */
 export async function expectRejection(promise, code, message = /./) {
-  await expect(promise).rejects.toBeInstanceOf(MetalKVError);
-  await expect(promise).rejects.toMatchObject({ code, message: expect.stringMatching(message) });
+  const thrown = await promise.then(
+    () => undefined,
+    (error) => error,
+  );
+  return expectCode(thrown, code, message);
 }
