@@ -26,8 +26,8 @@ constexpr uint32_t bitsOf(DType dtype) {
   }
 }
 
-// Not for Q4, whose elements are half a byte.
-constexpr uint32_t bytesOf(DType dtype) { return bitsOf(dtype) / 8; }
+// Rounded up for Q4, whose elements are half a byte.
+constexpr uint32_t bytesOf(DType dtype) { return (bitsOf(dtype) + 7) / 8; }
 
 // One token of one plane: `heads` vectors of `dim` values, one after another.
 //

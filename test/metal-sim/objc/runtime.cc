@@ -153,7 +153,8 @@ void* createObject(void* type) {
   auto* isa = static_cast<Class*>(type);
   void* memory = std::calloc(1, sizeof(Header) + isa->instanceSize);
   if (memory == nullptr) return nullptr;
-  auto* object = reinterpret_cast<Object*>(new (memory) Header() + 1);
+  auto* header = new (memory) Header();
+  auto* object = reinterpret_cast<Object*>(header + 1);
   object->isa = isa;
   construct(object, isa);
   countObjects(1);
