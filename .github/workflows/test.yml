@@ -55,6 +55,9 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: bash .ci/run
+      - run: npm run test:models
+      - run: npm run test:server
+      - run: METAL_KV_TEST_MODEL=1 npx jest test/docs -t 'needs model'
       - run: npm run build:cmake
       - run: node dist/cli/main.js doctor
         env:

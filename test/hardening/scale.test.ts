@@ -20,7 +20,9 @@ describe.each(BACKENDS)('at scale (%s)', (backend) => {
   }, 600_000);
 
   const roomy = totalmem() > 12 * 2 ** 30 && !sanitized;
-  (roomy ? test : test.skip).each(['paged', 'contiguous'])(
+  // To a backend, pages are small offsets in many buffers, and only a contiguous row is far from 0.
+  const placements = backend === 'cpu' ? ['paged', 'contiguous'] : ['contiguous'];
+  (roomy ? test : test.skip).each(placements)(
     'a %s cache past 4 GiB is right at its last token',
     async (placement) => {
       const { gibibytes, attended, ...last } = await runProgram('large', backend, placement);
