@@ -51,6 +51,8 @@ export class Pool {
   spareBytes = 0;
   private allocatedBytes = 0;
   private slabs: Slab[] = [];
+  /** Single-block buffers that were freed while queued work still touched them. */
+  private readonly retired = new Set<Slab>();
   /** Freed blocks that their slabs have not been told of: most are taken again as they are. */
   private readonly freed: Record<Heap, Block[]> = { pages: [], tensors: [] };
 
@@ -101,7 +103,7 @@ export class Pool {
   allocateOwn(bytes: number): Block {
     const size = bufferAbove(bytes);
     this.checkPossible(size, 1);
-    this.releaseIdle((slab) => slab.kind === 'own' && !this.backing.isBusy(slab.buffer));
+    this.sweep();
     while (size > this.unreservedBytes) {
       if (!this.makeRoom(size)) throw this.outOfMemory(bytes);
     }
@@ -124,6 +126,7 @@ export class Pool {
       this.freed[kind].push(block);
     } else {
       block.slab.blocks.clear();
+      this.retired.add(block.slab);
       this.sweep();
     }
   }
@@ -142,7 +145,8 @@ export class Pool {
 
   /** Releases the single-block buffers that were freed and that queued work has finished with. */
   sweep(): void {
-    this.releaseIdle((slab) => !isShared(slab) && !this.backing.isBusy(slab.buffer));
+    if (this.retired.size === 0) return;
+    this.releaseIdle((slab) => this.retired.has(slab) && !this.backing.isBusy(slab.buffer));
   }
 
   /** Releases every slab that holds nothing. False if there was none. */
@@ -282,6 +286,7 @@ export class Pool {
     if (idle.size === 0) return false;
     this.slabs = this.slabs.filter((slab) => !idle.has(slab));
     for (const slab of idle) {
+      this.retired.delete(slab);
       this.reservedBytes -= slab.bytes;
       this.backing.release(slab.buffer);
     }
