@@ -108,9 +108,11 @@ Implementation ownMethod(const Class* type, const char* name) {
 }
 
 Implementation findMethod(const Class* type, const char* name) {
-  for (const Class* owner = type; owner != nullptr; owner = owner->superclass) {
+  const Class* owner = type;
+  do {
     if (const Implementation found = ownMethod(owner, name)) return found;
-  }
+    owner = owner->superclass;
+  } while (owner != nullptr);
   std::fprintf(stderr, "Metal simulator: %s does not recognize %s\n", type->name, name);
   std::abort();
 }
