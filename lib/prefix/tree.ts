@@ -22,8 +22,6 @@ class Node {
 /** The tree of one geometry and salt. */
 interface Root {
   readonly key: string;
-  /** Whether that geometry has layers that need checkpoints. */
-  readonly windowed: boolean;
   readonly children: Map<number, Node>;
 }
 
@@ -64,9 +62,6 @@ export class PrefixTree implements Reclaimer {
 
   lookUp(key: string, tokens: Uint32Array, limit: number): Lookup {
     const { path, matched } = this.walk(key, tokens);
-    // In a large tree each image that is looked at is a cache miss, and full attention needs none.
-    if (matched <= limit && !this.roots.get(key)?.windowed)
-      return { matched, reusable: matched, path };
     for (let node; (node = path.at(-1)); path.pop()) {
       const reusable = Math.min(node.image.end, matched, limit);
       if (reusable > node.image.start && canResume(node.image, reusable)) {
@@ -84,7 +79,7 @@ export class PrefixTree implements Reclaimer {
     if (last && matched < last.image.end) path[path.length - 1] = this.split(last, matched);
     for (const node of path) this.addCheckpoint(node, image);
     if (matched < image.end) {
-      const parent = path.at(-1) ?? this.rootOf(key, image);
+      const parent = path.at(-1) ?? this.rootOf(key);
       path.push(this.add(parent, tokens.slice(matched), slice(image, matched, image.end)));
     }
     this.touch(path);
@@ -144,9 +139,8 @@ export class PrefixTree implements Reclaimer {
     return { path, matched };
   }
 
-  private rootOf(key: string, image: Image): Root {
-    const windowed = windowsOf(image).length > 0;
-    const root = this.roots.get(key) ?? { key, windowed, children: new Map<number, Node>() };
+  private rootOf(key: string): Root {
+    const root = this.roots.get(key) ?? { key, children: new Map<number, Node>() };
     this.roots.set(key, root);
     return root;
   }
