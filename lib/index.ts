@@ -33,7 +33,7 @@ export {
 } from './caches/recurrent-cache';
 export { Snapshot } from './caches/snapshot';
 export type { AppendInput, Fetched, FetchOptions, MaskOptions } from './caches/token-cache';
-export type { FromConfigOptions } from './config/layers';
+export type { FromConfigOptions } from './models/layers';
 export type { DeviceBuffer } from './device/buffer';
 export type { Backend } from './device/context';
 export {
@@ -47,11 +47,11 @@ export type { FloatType, Layout, StorageType, TensorType } from './device/dtype'
 export type { Float16ArrayLike, HostData, HostTarget } from './device/host-data';
 export type { HostInput, Input, TensorInput } from './device/input';
 export { type OwnsTensors, Tensor } from './device/tensor';
-export { type ErrorCode, MetalKVError } from './errors';
+export { type ErrorCode, MetalKVError } from './util/errors';
 export { loadCache } from './formats/cache-file/load';
 export { saveCache } from './formats/cache-file/save';
 export type { LoadedCache, LoadOptions, SaveOptions } from './formats/options';
-export type { Mask } from './layer/view';
+export type { Mask } from './sequence/view';
 export {
   PrefixCache,
   type PrefixCacheOptions,
@@ -60,5 +60,5 @@ export {
 } from './prefix/prefix-cache';
 export type { PrefixMatch } from './prefix/tier';
 export type { Tokens } from './prefix/tokens';
-export { DiskStore, type DiskStoreOptions } from './stores/disk-store';
-export type { PrefixStore, StoreStats } from './stores/prefix-store';
+export { DiskStore, type DiskStoreOptions } from './prefix/stores/disk-store';
+export type { PrefixStore, StoreStats } from './prefix/stores/prefix-store';

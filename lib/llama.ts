@@ -5,7 +5,7 @@
  * @packageDocumentation
  */
 
-export { type ErrorCode, MetalKVError } from './errors';
+export { type ErrorCode, MetalKVError } from './util/errors';
 export type { EncodeOptions, InspectOptions } from './formats/llama/arguments';
 export {
   decodeDeltaFile,

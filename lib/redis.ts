@@ -4,4 +4,4 @@
  * @packageDocumentation
  */
 
-export { type RedisClient, RedisStore, type RedisStoreOptions } from './stores/redis-store';
+export { type RedisClient, RedisStore, type RedisStoreOptions } from './prefix/stores/redis-store';

@@ -6,7 +6,7 @@ const { existsSync } = require('node:fs');
 const { availableParallelism } = require('node:os');
 const { join, resolve } = require('node:path');
 const { parseArgs } = require('node:util');
-const { nodeIncludes } = require('../test/metal-sim/tools/toolchain');
+const { nodeIncludes } = require('../tools/metal-sim/building/toolchain');
 const { writeShaderHeader } = require('./embed-shaders');
 const { ROOT, runScript, tool } = require('./run');
 const { buildTypeScript } = require('./setup');
@@ -32,8 +32,8 @@ function llvmTool(name) {
  * @param {string} file
  */
 function compilerFlags(file) {
-  const folders = ['src-native', 'shaders', 'include', 'test/metal-sim', GENERATED];
-  const objc = ['-fobjc-runtime=gnustep-2.0', '-fblocks', '-Itest/metal-sim/include'];
+  const folders = ['src-native', 'shaders', 'include', 'tools/metal-sim', GENERATED];
+  const objc = ['-fobjc-runtime=gnustep-2.0', '-fblocks', '-Itools/metal-sim/include'];
   return [
     ...['-std=c++20', '-w', '-DNAPI_VERSION=8', '-DNAPI_CPP_EXCEPTIONS'],
     ...folders.map((folder) => `-I${folder}`),

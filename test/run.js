@@ -2,7 +2,7 @@
 
 const { run, runScript, tool } = require('../scripts/run');
 const { setUp } = require('../scripts/setup');
-const { buildSimulator, canBuildSimulator } = require('./metal-sim/build');
+const { buildSimulator, canBuildSimulator } = require('../tools/metal-sim/build');
 
 const NO_SIMULATOR = 'the simulator needs clang 19 or later';
 

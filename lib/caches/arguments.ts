@@ -1,9 +1,9 @@
 // Checks of the lifecycle's arguments that take more than a line.
 
-import * as check from '../check';
+import * as check from '../util/check';
 import { MAX_POSITION } from '../device/dtype';
-import { expected } from '../errors';
-import type { Range } from '../storage/page';
+import { expected } from '../util/errors';
+import type { Range } from '../memory/page';
 
 /** A value for each row, from one for all or from a list. A layer with no rows takes any list. */
 export function perRow<T>(name: string, given: T | T[], batchSize: number): T[] {

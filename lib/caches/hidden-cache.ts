@@ -1,8 +1,8 @@
-import * as check from '../check';
+import * as check from '../util/check';
 import { contextOf, type Device } from '../device/device';
 import { FLOAT_TYPES, type FloatType, Plane } from '../device/dtype';
 import type { Tensor } from '../device/tensor';
-import { FULL_ATTENTION } from '../layer/spec';
+import { FULL_ATTENTION } from '../sequence/spec';
 import { checkMaxTokens } from './arguments';
 import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';
 

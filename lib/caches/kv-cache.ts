@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import * as check from '../check';
+import * as check from '../util/check';
 import { DeviceBuffer } from '../device/buffer';
 import { contextOf, type Device } from '../device/device';
 import { bytesOf, type FloatType, type Plane, type StorageType } from '../device/dtype';
@@ -13,12 +13,12 @@ import {
 } from '../device/input';
 import type { Dense } from '../device/packet';
 import type { Tensor } from '../device/tensor';
-import { expected } from '../errors';
-import { sinksAnd } from '../layer/spec';
-import { beginWrite, commitWrite, store } from '../layer/write';
-import type { Extent } from '../storage/page';
-import type { Row } from '../storage/row';
-import type { Block } from '../storage/slab';
+import { expected } from '../util/errors';
+import { sinksAnd } from '../sequence/spec';
+import { beginWrite, commitWrite, store } from '../sequence/write';
+import type { Extent } from '../memory/page';
+import type { Row } from '../sequence/row';
+import type { Block } from '../memory/slab';
 import { MID_STEP } from './cache';
 import { checkKVOptions, type KVCacheOptions, kvSpec } from './kv-options';
 import { batchOf, runQuery } from './query';

@@ -1,4 +1,4 @@
-import * as check from '../check';
+import * as check from '../util/check';
 import {
   FLOAT_TYPES,
   type FloatType,
@@ -9,8 +9,8 @@ import {
   STORAGE_TYPES,
   type StorageType,
 } from '../device/dtype';
-import { expected, MetalKVError } from '../errors';
-import type { LayerSpec } from '../layer/spec';
+import { expected, MetalKVError } from '../util/errors';
+import type { LayerSpec } from '../sequence/spec';
 import { checkMaxTokens } from './arguments';
 
 /** The geometry of a `KVCache`. */

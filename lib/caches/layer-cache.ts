@@ -1,8 +1,8 @@
 import { contextOf, type Device } from '../device/device';
 import { MAX_WIDTH } from '../device/dtype';
-import { expected } from '../errors';
-import { Layer } from '../layer/layer';
-import { geometryOf, type LayerSpec } from '../layer/spec';
+import { expected } from '../util/errors';
+import { Layer } from '../sequence/layer';
+import { geometryOf, type LayerSpec } from '../sequence/spec';
 import { Cache } from './cache';
 
 /** A cache of one layer. A new kind only has to name its planes. */

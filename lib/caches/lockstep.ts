@@ -1,9 +1,9 @@
 // What has to hold in every layer of a cache before any of them moves.
 
-import * as check from '../check';
-import { MetalKVError } from '../errors';
-import type { Layer } from '../layer/layer';
-import { canResume } from '../layer/spec';
+import * as check from '../util/check';
+import { MetalKVError } from '../util/errors';
+import type { Layer } from '../sequence/layer';
+import { canResume } from '../sequence/spec';
 import { perRow } from './arguments';
 
 /** A number for every row, or one for each. */

@@ -1,13 +1,13 @@
-import * as check from '../check';
+import * as check from '../util/check';
 import { contextOf, type Device } from '../device/device';
 import { FLOAT_TYPES, type FloatType, MAX_WIDTH, Plane } from '../device/dtype';
 import { denseOf, type Input, operandOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import type { Tensor } from '../device/tensor';
-import { expected, MetalKVError } from '../errors';
-import { FULL_ATTENTION, type LayerSpec, tokenBytes } from '../layer/spec';
-import { planAppend } from '../layer/write';
-import { Transaction } from '../storage/transaction';
+import { expected, MetalKVError } from '../util/errors';
+import { FULL_ATTENTION, type LayerSpec, tokenBytes } from '../sequence/spec';
+import { planAppend } from '../sequence/write';
+import { Transaction } from '../memory/transaction';
 import { checkMaxTokens } from './arguments';
 import { batchOf, runQuery } from './query';
 import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';

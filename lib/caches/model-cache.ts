@@ -1,7 +1,7 @@
-import * as check from '../check';
-import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../config/layers';
+import * as check from '../util/check';
+import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../models/layers';
 import { contextOf, type Device } from '../device/device';
-import { expected, MetalKVError } from '../errors';
+import { expected, MetalKVError } from '../util/errors';
 import { Cache, checkCache } from './cache';
 import { KVCache } from './kv-cache';
 import { MLACache } from './mla-cache';

@@ -6,11 +6,11 @@ import { bytesOf, MAX_HEAD_DIM, MAX_WIDTH, type TensorType } from '../device/dty
 import { checkOutput, denseOf, operandOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import { Tensor } from '../device/tensor';
-import { expected, MetalKVError } from '../errors';
-import type { Layer } from '../layer/layer';
-import { viewOf } from '../layer/view';
-import { roundUp } from '../numbers';
-import type { Block } from '../storage/slab';
+import { expected, MetalKVError } from '../util/errors';
+import type { Layer } from '../sequence/layer';
+import { viewOf } from '../sequence/view';
+import { roundUp } from '../util/numbers';
+import type { Block } from '../memory/slab';
 import { MID_STEP } from './cache';
 
 export interface Query {

@@ -1,13 +1,13 @@
 import { types } from 'node:util';
-import * as check from '../check';
+import * as check from '../util/check';
 import { contextOf, type Device } from '../device/device';
 import { FLOAT_TYPES, type FloatType, Plane } from '../device/dtype';
 import { flatDenseOf, type Operand, operandOf } from '../device/input';
 import { checkShape, elementCount, owning, type OwnsTensors, Tensor } from '../device/tensor';
-import { expected, MetalKVError } from '../errors';
-import { FULL_ATTENTION } from '../layer/spec';
-import { update } from '../layer/write';
-import { Transaction } from '../storage/transaction';
+import { expected, MetalKVError } from '../util/errors';
+import { FULL_ATTENTION } from '../sequence/spec';
+import { update } from '../sequence/write';
+import { Transaction } from '../memory/transaction';
 import { MID_STEP } from './cache';
 import { LayerCache } from './layer-cache';
 import type { AppendInput } from './token-cache';

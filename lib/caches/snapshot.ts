@@ -1,9 +1,9 @@
-import * as check from '../check';
+import * as check from '../util/check';
 import { checkOwn } from '../device/context';
 import { Handle } from '../device/handle';
-import { expected, MetalKVError } from '../errors';
-import { Image } from '../layer/image';
-import { isWindowed } from '../layer/spec';
+import { expected, MetalKVError } from '../util/errors';
+import { Image } from '../sequence/image';
+import { isWindowed } from '../sequence/spec';
 
 /**
  * Positions `[start, end)` of a cache, which no later write can change. It shares the cache's pages

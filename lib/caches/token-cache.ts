@@ -1,13 +1,13 @@
-import * as check from '../check';
+import * as check from '../util/check';
 import { FLOAT_TYPES, type FloatType, isQuantized, LAYOUTS, type Layout } from '../device/dtype';
 import { checkOutput, denseOf, type Input, operandOf, tokensOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import { owning, type OwnsTensors, Tensor } from '../device/tensor';
-import { expected } from '../errors';
-import { type Columns, columnsOf, type LayerCounters, type Mask, maskOf } from '../layer/view';
-import { floorAfter, planAppend, spanOf } from '../layer/write';
-import type { Row } from '../storage/row';
-import { Transaction } from '../storage/transaction';
+import { expected } from '../util/errors';
+import { type Columns, columnsOf, type LayerCounters, type Mask, maskOf } from '../sequence/view';
+import { floorAfter, planAppend, spanOf } from '../sequence/write';
+import type { Row } from '../sequence/row';
+import { Transaction } from '../memory/transaction';
 import { MID_STEP } from './cache';
 import { LayerCache } from './layer-cache';
 

@@ -2,7 +2,7 @@
 
 import { parseArgs } from 'node:util';
 
-import { messageOf } from '../errors';
+import { messageOf } from '../util/errors';
 import { formatRows, type Row } from './format';
 
 export const EXIT = { ok: 0, failed: 1, usage: 2, nothingToDo: 3 } as const;

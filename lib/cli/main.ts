@@ -1,7 +1,7 @@
 #!/usr/bin/env node
 // The `metal-kv` command. Results go to stdout; progress and errors go to stderr.
 
-import { hasCode, MetalKVError } from '../errors';
+import { hasCode, MetalKVError } from '../util/errors';
 import { type Command, EXIT, helpFor, parseInvocation, UsageError } from './command';
 import { formatRows } from './format';
 import { version } from './version';

@@ -2,7 +2,7 @@
 
 import { existsSync } from 'node:fs';
 import { join, resolve } from 'node:path';
-import { messageOf, MetalKVError } from '../errors';
+import { messageOf, MetalKVError } from '../util/errors';
 
 /** A type-tagged value that only native code can look into. */
 export type NativeHandle = object;

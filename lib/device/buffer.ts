@@ -1,6 +1,6 @@
-import * as check from '../check';
-import { expected, MetalKVError } from '../errors';
-import { Block, type Slab } from '../storage/slab';
+import * as check from '../util/check';
+import { expected, MetalKVError } from '../util/errors';
+import { Block, type Slab } from '../memory/slab';
 import type { Context } from './context';
 import { rawBytes } from './driver';
 

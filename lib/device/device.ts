@@ -1,6 +1,6 @@
 import { availableParallelism } from 'node:os';
-import * as check from '../check';
-import { expected, hasCode, messageOf, MetalKVError } from '../errors';
+import * as check from '../util/check';
+import { expected, hasCode, messageOf, MetalKVError } from '../util/errors';
 import { type Backend, checkOwn, Context, type ContextOptions } from './context';
 import { TENSOR_TYPES, type TensorType } from './dtype';
 import { type HostData, hostValues } from './host-data';

@@ -1,4 +1,4 @@
-import type { PlaneSize } from '../storage/page';
+import type { PlaneSize } from '../memory/page';
 
 /** The floating-point types of tensors and caches. */
 export type FloatType = 'f32' | 'f16' | 'bf16';

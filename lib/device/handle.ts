@@ -1,4 +1,4 @@
-import { MetalKVError } from '../errors';
+import { MetalKVError } from '../util/errors';
 import type { Context, Resource } from './context';
 
 /** Something that holds device memory until `dispose()`, or the end of its `using` block. */

@@ -1,8 +1,8 @@
 // The caller's arrays, in the forms that the addon takes.
 
 import { types } from 'node:util';
-import * as check from '../check';
-import { expected, MetalKVError, show } from '../errors';
+import * as check from '../util/check';
+import { expected, MetalKVError, show } from '../util/errors';
 import type { HostArray } from './addon';
 import { bytesOf, TENSOR_TYPES, type TensorType } from './dtype';
 

@@ -1,9 +1,9 @@
 // What the caches take as inputs, and the checks that turn one into a tensor of a known shape.
 
 import { types } from 'node:util';
-import * as check from '../check';
-import { expected, MetalKVError, show } from '../errors';
-import type { Block } from '../storage/slab';
+import * as check from '../util/check';
+import { expected, MetalKVError, show } from '../util/errors';
+import type { Block } from '../memory/slab';
 import type { HostArray } from './addon';
 import type { Context } from './context';
 import { LAYOUTS, type Layout, MAX_POSITION, MAX_WIDTH, type TensorType } from './dtype';

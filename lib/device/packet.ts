@@ -1,7 +1,7 @@
 // Writes the lists of numbers that src-native/binding/decode.cc reads: one packet an operation.
 
-import type { Extent } from '../storage/page';
-import type { Block } from '../storage/slab';
+import type { Extent } from '../memory/page';
+import type { Block } from '../memory/slab';
 import type { HostArray } from './addon';
 import { type Layout, type Plane, type TensorType, TYPE_CODES } from './dtype';
 

@@ -1,6 +1,6 @@
-import * as check from '../check';
-import { expected, hasCode, MetalKVError, show } from '../errors';
-import { type Block, bufferAbove } from '../storage/slab';
+import * as check from '../util/check';
+import { expected, hasCode, MetalKVError, show } from '../util/errors';
+import { type Block, bufferAbove } from '../memory/slab';
 import { checkOwn, type Context } from './context';
 import type { Transfer } from './driver';
 import { bytesOf, type TensorType } from './dtype';

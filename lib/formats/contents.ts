@@ -8,11 +8,11 @@ import { MLACache } from '../caches/mla-cache';
 import { ModelCache } from '../caches/model-cache';
 import { RecurrentCache } from '../caches/recurrent-cache';
 import type { Device } from '../device/device';
-import { expected } from '../errors';
-import { LayerImage } from '../layer/image';
-import { type LayerSpec, piecesOf, sinksAnd } from '../layer/spec';
-import type { Range } from '../storage/page';
-import { Transaction } from '../storage/transaction';
+import { expected } from '../util/errors';
+import { LayerImage } from '../sequence/image';
+import { type LayerSpec, piecesOf, sinksAnd } from '../sequence/spec';
+import type { Range } from '../memory/page';
+import { Transaction } from '../memory/transaction';
 
 /** The names that files give to the kinds of layer. */
 export const KINDS = { kv: KVCache, mla: MLACache, hidden: HiddenCache, recurrent: RecurrentCache };

@@ -1,8 +1,8 @@
 // The options and results that the file formats share.
 
 import type { Cache } from '../caches/cache';
-import * as check from '../check';
-import { expected, show } from '../errors';
+import * as check from '../util/check';
+import { expected, show } from '../util/errors';
 import { entriesOf } from './safetensors';
 
 /** The options of `saveCache`. */

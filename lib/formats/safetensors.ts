@@ -1,9 +1,9 @@
 // The safetensors container: a u64 length, that much JSON, then the tensors' bytes with no gaps.
 
-import * as check from '../check';
+import * as check from '../util/check';
 import type { FloatType } from '../device/dtype';
-import { expected, MetalKVError, show } from '../errors';
-import { roundUp } from '../numbers';
+import { expected, MetalKVError, show } from '../util/errors';
+import { roundUp } from '../util/numbers';
 import { checkingHeader, readExactly, refusal, type Source } from './source';
 
 /** Parsing JSON blocks the event loop, and takes many times its size in memory. */

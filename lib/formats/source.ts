@@ -3,8 +3,8 @@
 import type { Readable } from 'node:stream';
 import { types } from 'node:util';
 
-import { expected, messageOf, MetalKVError } from '../errors';
-import type { InputFile } from '../io/file';
+import { expected, messageOf, MetalKVError } from '../util/errors';
+import type { InputFile } from '../util/io/file';
 
 export interface Source {
   /** How errors call it. */

@@ -1,6 +1,6 @@
 import type { Cache } from '../caches/cache';
-import type { Image } from '../layer/image';
-import type { StoreStats } from '../stores/prefix-store';
+import type { Image } from '../sequence/image';
+import type { StoreStats } from './stores/prefix-store';
 
 /** @internal A prompt, with all that must be equal for two prompts to share state besides the geometry. */
 export interface Prompt {

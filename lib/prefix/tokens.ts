@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import { expected } from '../errors';
+import { expected } from '../util/errors';
 
 /** Token ids, each from 0 to 2^32 - 1. */
 export type Tokens =

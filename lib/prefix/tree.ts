@@ -1,7 +1,7 @@
-import type { Image, LayerImage } from '../layer/image';
-import { isWindowed } from '../layer/spec';
-import type { Page } from '../storage/page';
-import type { Reclaimer } from '../storage/pool';
+import type { Image, LayerImage } from '../sequence/image';
+import { isWindowed } from '../sequence/spec';
+import type { Page } from '../memory/page';
+import type { Reclaimer } from '../memory/pool';
 
 /** An edge of the tree with the node at its end. A root has no tokens and no image. */
 class Node {

@@ -5,7 +5,7 @@
 const fs = require('node:fs');
 const { availableParallelism } = require('node:os');
 const { join } = require('node:path');
-const { clang } = require('../../test/metal-sim/tools/toolchain');
+const { clang } = require('../../tools/metal-sim/building/toolchain');
 const { ROOT, STAND_INS, run, runCheck } = require('./shared');
 const { COMPILER, LIBSYSTEM, configureGyp, makePackage, setUpToolchain } = require('./toolchain');
 

@@ -5,7 +5,7 @@
 //
 // An object is written as its class or protocol, `*` marks any other pointer, and `?` may be null.
 
-const { clang } = require('../../test/metal-sim/tools/toolchain');
+const { clang } = require('../../tools/metal-sim/building/toolchain');
 const { run } = require('./shared');
 
 /**

@@ -5,7 +5,7 @@ const { join } = require('node:path');
 const { ROOT } = require('../run');
 
 const WORK = join(ROOT, 'build', 'apple');
-const STAND_INS = join(ROOT, 'test', 'metal-sim', 'include');
+const STAND_INS = join(ROOT, 'tools', 'metal-sim', 'include');
 
 /**
  * @param {string} command

@@ -5,7 +5,7 @@
 
 const fs = require('node:fs');
 const { delimiter, join } = require('node:path');
-const { clang } = require('../../test/metal-sim/tools/toolchain');
+const { clang } = require('../../tools/metal-sim/building/toolchain');
 const { ROOT, STAND_INS, WORK, run } = require('./shared');
 
 // Its libc++ is that of LLVM 19, which marks what the library of macOS 13 lacks.

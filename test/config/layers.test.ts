@@ -1,4 +1,4 @@
-import { layersFromConfig } from '../../lib/config/layers';
+import { layersFromConfig } from '../../lib/models/layers';
 import { expectError } from '../support/errors';
 
 const LLAMA = {

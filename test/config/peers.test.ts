@@ -2,8 +2,8 @@
 
 import { readFileSync } from 'node:fs';
 
-import { FAMILIES } from '../../lib/config/families';
-import { layersFromConfig } from '../../lib/config/layers';
+import { FAMILIES } from '../../lib/models/families';
+import { layersFromConfig } from '../../lib/models/layers';
 import { fixturePath } from '../support/fixtures';
 
 function recorded(peer) {

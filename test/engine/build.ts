@@ -5,9 +5,9 @@ import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
 import { writeShaderHeader } from '../../scripts/embed-shaders';
-import { buildAddon } from '../metal-sim/build';
-import { make } from '../metal-sim/tools/make';
-import { nodeIncludes, ROOT } from '../metal-sim/tools/toolchain';
+import { buildAddon } from '../../tools/metal-sim/build';
+import { make } from '../../tools/metal-sim/building/make';
+import { nodeIncludes, ROOT } from '../../tools/metal-sim/building/toolchain';
 
 const SOURCES = join(__dirname, 'addon');
 const OUTPUT = join(ROOT, 'build', 'engine');

@@ -3,7 +3,7 @@ import * as fs from 'node:fs';
 import { open } from 'node:fs/promises';
 import { pathToFileURL } from 'node:url';
 
-import { filePath, InputFile, withInputFile, writeFully } from '../../lib/io/file';
+import { filePath, InputFile, withInputFile, writeFully } from '../../lib/util/io/file';
 import { useScratchDirectory } from '../support/scratch';
 
 const scratch = useScratchDirectory();

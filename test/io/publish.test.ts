@@ -2,8 +2,8 @@ import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import * as fs from 'node:fs';
 
-import { publishFile } from '../../lib/io/publish';
-import { sweepTemporaryFiles, temporaryName } from '../../lib/io/temporary';
+import { publishFile } from '../../lib/util/io/publish';
+import { sweepTemporaryFiles, temporaryName } from '../../lib/util/io/temporary';
 import { listing, useScratchDirectory } from '../support/scratch';
 
 const scratch = useScratchDirectory();
@@ -82,7 +82,7 @@ describe('publishFile', () => {
 describe('temporary files', () => {
   test('are kept while their writer runs, and swept once it is killed', async () => {
     const program = `
-      require(${JSON.stringify(require.resolve('../../lib/io/publish'))}).publishFile(
+      require(${JSON.stringify(require.resolve('../../lib/util/io/publish'))}).publishFile(
         process.argv[1],
         () => new Promise(() => { console.log('writing'); process.stdin.resume(); }),
       );`;

@@ -1,4 +1,4 @@
-import { checkShader } from './compiler';
+import { checkShader } from '../../tools/metal-sim/compiler';
 import { describeSimulator } from './seeded/suite';
 
 const PRELUDE = '#include <metal_stdlib>\nusing namespace metal;\n';

@@ -1,7 +1,7 @@
 import { readFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
-import { buildAddon } from './build';
+import { buildAddon } from '../../tools/metal-sim/build';
 import { describeSimulator } from './seeded/suite';
 import type { Simulator } from './simulator';
 
@@ -21,7 +21,7 @@ describeSimulator('the simulated Metal', () => {
       sources: ['seeded/module.mm', 'seeded/scenarios.mm', 'addon/simulator.cc'].map((file) =>
         join(__dirname, file),
       ),
-      includes: ['test/metal-sim'],
+      includes: ['tools/metal-sim'],
       shader: readFileSync(join(__dirname, 'seeded/kernels.metal'), 'utf8'),
     });
     ({ simulator, run } = createRequire(__filename)(path));

@@ -1,6 +1,6 @@
 // Reads a model's state from the inputs of its ONNX graph, which are right where a config may not be.
 
-import { expected, MetalKVError, show } from '../../errors';
+import { expected, MetalKVError, show } from '../../util/errors';
 import type { GraphInput, ModelConfig, PeerModel } from './peer';
 
 /** The keys or the values of one layer: a graph input of `[batch, heads, tokens, dim]`. */

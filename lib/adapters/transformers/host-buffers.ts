@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import { newHostArray } from '../../device/host-data';
-import { roundUp } from '../../numbers';
+import { roundUp } from '../../util/numbers';
 
 /** The most memory that one model keeps between its calls. */
 const MAX_SPARE_BYTES = 256 * 2 ** 20;

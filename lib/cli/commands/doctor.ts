@@ -3,7 +3,7 @@ import * as os from 'node:os';
 import { findAddon } from '../../device/addon';
 import type { Backend } from '../../device/context';
 import { type Device, openDevice } from '../../device/device';
-import { messageOf } from '../../errors';
+import { messageOf } from '../../util/errors';
 import { type Command, EXIT } from '../command';
 import { faultOf, KERNEL_CHECKS } from '../doctor/checks';
 import { measureSpeed, WORKLOAD } from '../doctor/speed';

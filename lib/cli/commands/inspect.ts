@@ -1,7 +1,7 @@
 import { stat } from 'node:fs/promises';
 
-import { cannot, withIoErrors } from '../../io/errors';
-import { withInputFile } from '../../io/file';
+import { cannot, withIoErrors } from '../../util/io/errors';
+import { withInputFile } from '../../util/io/file';
 import { type Command, EXIT } from '../command';
 import { formatJson, formatRows } from '../format';
 import type { Inspector, Subject } from '../inspectors/inspector';

@@ -4,9 +4,9 @@ import { join } from 'node:path';
 
 import { openDevice } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
-import { hasCode } from '../../errors';
-import { cannot, withIoErrors } from '../../io/errors';
-import { withInputFile } from '../../io/file';
+import { hasCode } from '../../util/errors';
+import { cannot, withIoErrors } from '../../util/io/errors';
+import { withInputFile } from '../../util/io/file';
 import { type Command, EXIT } from '../command';
 import { formatBytes, formatJson } from '../format';
 import { planFor } from '../plan/plan';

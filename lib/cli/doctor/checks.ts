@@ -6,7 +6,7 @@ import { MLACache } from '../../caches/mla-cache';
 import type { Device } from '../../device/device';
 import { STORAGE_TYPES } from '../../device/dtype';
 import type { Tensor } from '../../device/tensor';
-import { messageOf } from '../../errors';
+import { messageOf } from '../../util/errors';
 
 export interface KernelCheck {
   name: string;

@@ -1,4 +1,4 @@
-import { MetalKVError } from '../../errors';
+import { MetalKVError } from '../../util/errors';
 import { inspectStateFile } from '../../formats/llama/files';
 import type { DeltaInfo, PlaneInfo, StateInfo, StreamInfo } from '../../formats/llama/inspect';
 import { isDelta } from '../../formats/llama/memory';

@@ -2,7 +2,7 @@
 
 import { inspect } from 'node:util';
 
-import { show } from '../../errors';
+import { show } from '../../util/errors';
 import { isCacheFile, VERSION } from '../../formats/cache-file/manifest';
 import { verifyCacheFile } from '../../formats/cache-file/verify';
 import { type Blueprint, leavesOf, mapTree } from '../../formats/contents';
@@ -10,7 +10,7 @@ import { layoutOf } from '../../formats/mlx/layout';
 import { readPlan } from '../../formats/mlx/plan';
 import { looksLikeSafetensors, readHeader } from '../../formats/safetensors';
 import { fileSource, refusal } from '../../formats/source';
-import { withInputFile } from '../../io/file';
+import { withInputFile } from '../../util/io/file';
 import { formatBytes, formatCount, type Row } from '../format';
 import type { Inspector, Report } from './inspector';
 

@@ -1,5 +1,5 @@
-import { withIoErrors } from '../../io/errors';
-import { type EntryFile, footprintOf, listEntries } from '../../stores/directory';
+import { withIoErrors } from '../../util/io/errors';
+import { type EntryFile, footprintOf, listEntries } from '../../prefix/stores/directory';
 import { formatBytes, formatCount, type Row } from '../format';
 import type { Inspector } from './inspector';
 

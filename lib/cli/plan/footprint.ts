@@ -4,8 +4,8 @@ import { checkKVOptions, kvSpec } from '../../caches/kv-options';
 import { MLACache } from '../../caches/mla-cache';
 import { bytesOf, MAX_POSITION } from '../../device/dtype';
 import { elementCount } from '../../device/tensor';
-import { tokenBytes } from '../../layer/spec';
-import type { LayerPlan } from '../../config/layers';
+import { tokenBytes } from '../../sequence/spec';
+import type { LayerPlan } from '../../models/layers';
 
 export type LayerKind = 'full' | 'sliding' | 'latent' | 'recurrent';
 

@@ -1,9 +1,9 @@
 // What `metal-kv plan` works out.
 
-import { Decoder } from '../../config/decoder';
-import { layersFromConfig } from '../../config/layers';
+import { Decoder } from '../../models/decoder';
+import { layersFromConfig } from '../../models/layers';
 import { STORAGE_TYPES, type StorageType } from '../../device/dtype';
-import { MetalKVError } from '../../errors';
+import { MetalKVError } from '../../util/errors';
 import { Footprint, type LayerKind } from './footprint';
 
 export interface Budget {

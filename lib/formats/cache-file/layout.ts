@@ -3,9 +3,9 @@
 import { crc32 } from 'node:zlib';
 
 import { isQuantized } from '../../device/dtype';
-import type { LayerSpec } from '../../layer/spec';
-import { type Batch, batchesOf, bytesOfSpan, type Span, spansOf } from '../../layer/transfer';
-import { countPositions } from '../../storage/page';
+import type { LayerSpec } from '../../sequence/spec';
+import { type Batch, batchesOf, bytesOfSpan, type Span, spansOf } from '../../sequence/transfer';
+import { countPositions } from '../../memory/page';
 import { type Fill, heldBy } from '../contents';
 import { ELEMENT_TYPE_OF, type TensorShape } from '../safetensors';
 import { refusal, type Source } from '../source';

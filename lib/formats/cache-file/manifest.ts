@@ -3,11 +3,11 @@
 import { crc32 } from 'node:zlib';
 
 import type { Cache } from '../../caches/cache';
-import * as check from '../../check';
+import * as check from '../../util/check';
 import { MAX_POSITION } from '../../device/dtype';
-import { expected, show } from '../../errors';
-import { MAX_BATCH } from '../../layer/layer';
-import { isWindowed } from '../../layer/spec';
+import { expected, show } from '../../util/errors';
+import { MAX_BATCH } from '../../sequence/layer';
+import { isWindowed } from '../../sequence/spec';
 import {
   type Blueprint,
   checkDepth,

@@ -4,11 +4,11 @@ import { pipeline } from 'node:stream/promises';
 import { crc32 } from 'node:zlib';
 
 import { type Cache, checkCache } from '../../caches/cache';
-import * as check from '../../check';
-import { filePath, writeFully } from '../../io/file';
-import { pacer, rotatingBuffers } from '../../io/pacing';
-import { publishFile } from '../../io/publish';
-import { download, releaseAll } from '../../layer/transfer';
+import * as check from '../../util/check';
+import { filePath, writeFully } from '../../util/io/file';
+import { pacer, rotatingBuffers } from '../../util/io/pacing';
+import { publishFile } from '../../util/io/publish';
+import { download, releaseAll } from '../../sequence/transfer';
 import { assertSavable, captureRows } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import { makeHeader } from '../safetensors';

@@ -2,8 +2,8 @@
 
 import { types } from 'node:util';
 
-import * as check from '../../check';
-import { expected } from '../../errors';
+import * as check from '../../util/check';
+import { expected } from '../../util/errors';
 import type { CompareOptions } from './compare';
 
 const DEFAULT_MIN_SAVED_BYTES = 16 * 2 ** 20;

@@ -1,4 +1,4 @@
-import { MetalKVError } from '../../errors';
+import { MetalKVError } from '../../util/errors';
 
 /** Up to this length, a loop is faster than a call into native code. */
 const SHORT_BYTES = 48;

@@ -1,6 +1,6 @@
 // Everything is verified before the first byte of a state is written.
 
-import { MetalKVError } from '../../errors';
+import { MetalKVError } from '../../util/errors';
 import { allocate, copyBytes } from './bytes';
 import { CHECKSUM_BYTES, checksumOf } from './checksum';
 import { damaged, type DeltaHeader, deltaLength, HEADER_BYTES, readHeader } from './header';

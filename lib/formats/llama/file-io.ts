@@ -2,7 +2,7 @@
 
 import type { FileHandle } from 'node:fs/promises';
 
-import { type InputFile, writeFully } from '../../io/file';
+import { type InputFile, writeFully } from '../../util/io/file';
 import { allocate } from './bytes';
 import { CHUNK_BYTES, type Sink, type Source, type Steps } from './steps';
 

@@ -1,9 +1,9 @@
 // The codec from file to file, in a few megabytes of memory.
 
-import * as check from '../../check';
-import { MetalKVError } from '../../errors';
-import { filePath, type InputFile, withInputFile } from '../../io/file';
-import { publishFile } from '../../io/publish';
+import * as check from '../../util/check';
+import { MetalKVError } from '../../util/errors';
+import { filePath, type InputFile, withInputFile } from '../../util/io/file';
+import { publishFile } from '../../util/io/publish';
 import {
   checkCellExtBytes,
   checkEncodeOptions,

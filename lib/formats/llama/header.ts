@@ -1,6 +1,6 @@
 // The frame of a delta: header, plan, literals, checksum. docs/llama.md is the specification.
 
-import { MetalKVError } from '../../errors';
+import { MetalKVError } from '../../util/errors';
 import { Checksum, CHECKSUM_BYTES } from './checksum';
 import type { Source, Steps } from './steps';
 

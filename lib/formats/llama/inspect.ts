@@ -1,4 +1,4 @@
-import { MetalKVError } from '../../errors';
+import { MetalKVError } from '../../util/errors';
 import type { Plane, Stream } from './cache-reader';
 import { openDelta, verifyDelta } from './decode';
 import { DELTA_VERSION, hasDeltaMagic } from './header';

@@ -1,7 +1,7 @@
 // The codec over bytes in memory.
 
-import * as check from '../../check';
-import { expected, MetalKVError } from '../../errors';
+import * as check from '../../util/check';
+import { expected, MetalKVError } from '../../util/errors';
 import {
   checkBytes,
   checkCellExtBytes,

@@ -1,8 +1,8 @@
 // The layer of ours that holds what a layer of mlx-lm does.
 
-import * as check from '../../check';
+import * as check from '../../util/check';
 import { type FloatType, GROUP_SIZES } from '../../device/dtype';
-import { expected, MetalKVError } from '../../errors';
+import { expected, MetalKVError } from '../../util/errors';
 import type { Blueprint } from '../contents';
 import { floatTypeOf, type TensorEntry } from '../safetensors';
 import { MAX_HEADS } from './layout';

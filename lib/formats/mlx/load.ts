@@ -1,11 +1,11 @@
 import type { ModelCache } from '../../caches/model-cache';
-import * as check from '../../check';
+import * as check from '../../util/check';
 import { contextOf, type Device } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
-import { filePath, type InputFile, withInputFile } from '../../io/file';
-import { forEachOverlapped, rotatingBuffers } from '../../io/pacing';
-import { type LayerSpec, oldestAt } from '../../layer/spec';
-import { upload } from '../../layer/transfer';
+import { filePath, type InputFile, withInputFile } from '../../util/io/file';
+import { forEachOverlapped, rotatingBuffers } from '../../util/io/pacing';
+import { type LayerSpec, oldestAt } from '../../sequence/spec';
+import { upload } from '../../sequence/transfer';
 import { construct, heldBy, leavesOf, populate } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { checkingHeader, fileSource } from '../source';

@@ -1,9 +1,9 @@
 // Which position each slot of an mlx-lm layer holds.
 
-import * as check from '../../check';
+import * as check from '../../util/check';
 import { MAX_POSITION } from '../../device/dtype';
-import { expected } from '../../errors';
-import { countPositions, type Range } from '../../storage/page';
+import { expected } from '../../util/errors';
+import { countPositions, type Range } from '../../memory/page';
 import type { Fill } from '../contents';
 import { unsupported } from './geometry';
 import type { StoredLayer } from './parse';

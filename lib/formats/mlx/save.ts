@@ -1,12 +1,12 @@
 import type { FileHandle } from 'node:fs/promises';
 
 import { type Cache, checkCache } from '../../caches/cache';
-import * as check from '../../check';
-import { expected } from '../../errors';
-import { filePath, writeFully } from '../../io/file';
-import { forEachOverlapped, rotatingBuffers } from '../../io/pacing';
-import { publishFile } from '../../io/publish';
-import { download, releaseAll } from '../../layer/transfer';
+import * as check from '../../util/check';
+import { expected } from '../../util/errors';
+import { filePath, writeFully } from '../../util/io/file';
+import { forEachOverlapped, rotatingBuffers } from '../../util/io/pacing';
+import { publishFile } from '../../util/io/publish';
+import { download, releaseAll } from '../../sequence/transfer';
 import { assertSavable, captureRows, treeOf } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import type { TensorEntry } from '../safetensors';

@@ -1,7 +1,7 @@
 // MLX keeps each head's tokens together, and codes apart from scales; a page keeps whole tokens.
 
 import { bytesOf, type Plane } from '../../device/dtype';
-import { type Batch, batchesOf } from '../../layer/transfer';
+import { type Batch, batchesOf } from '../../sequence/transfer';
 import type { TensorEntry } from '../safetensors';
 import type { PlacedRow } from './rows';
 

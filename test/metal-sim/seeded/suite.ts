@@ -1,4 +1,4 @@
-import { canBuildSimulator } from '../build';
+import { canBuildSimulator } from '../../../tools/metal-sim/build';
 
 /** `describe`, or where the simulator cannot be built, a skipped suite whose name says why. */
 export function describeSimulator(name: string, body: () => void): void {

@@ -10,7 +10,7 @@ const { crc32 } = require('node:zlib');
 const kv = require('metal-kv');
 const llama = require('metal-kv/llama');
 const { loadMlxPromptCache } = require('metal-kv/mlx');
-const { seal } = require('../../../../dist/stores/entry');
+const { seal } = require('../../../../dist/prefix/stores/entry');
 const { pick } = require('../../../support/random');
 const { mutateBytes, mutateJson } = require('./mutate');
 

@@ -1,0 +1,270 @@
+import type { Context, Resource } from '../device/context';
+import { MAX_POSITION } from '../device/dtype';
+import { expected, MetalKVError } from '../util/errors';
+import { ContiguousRow } from './contiguous-row';
+import { countPositions, PageShape } from '../memory/page';
+import { PagedRow } from './paged-row';
+import type { Row } from './row';
+import type { Block } from '../memory/slab';
+import { PageSupply } from '../memory/supply';
+import type { Transaction } from '../memory/transaction';
+import type { Schedule } from './schedule';
+import {
+  isWindowed,
+  type LayerSpec,
+  oldestAfterRewind,
+  oldestAt,
+  piecesOf,
+  sinksAnd,
+  tokenBytes,
+} from './spec';
+
+export const MAX_BATCH = 65536;
+
+/** What a layer is in the middle of. `columns` counts those appended so far, or those to commit. */
+export type Activity =
+  | { kind: 'idle' }
+  | { kind: 'prefill'; columns: number }
+  | { kind: 'round' }
+  | { kind: 'write'; columns: number; within: Activity }
+  | { kind: 'restore' };
+
+export const IDLE: Activity = { kind: 'idle' };
+
+const ACTIVITY_NAMES = {
+  prefill: 'a padded prefill; call finalizePrefill() first',
+  round: 'a speculative round; commit it or roll it back first',
+  write: 'a write by the engine; call commitWrite() first',
+  restore: 'a restore from a PrefixCache; await it first',
+};
+
+/**
+ * The rows of one layer of any kind: all the state behind a cache. Its methods trust their
+ * arguments. Those named `plan` may still run out of memory; the others cannot fail.
+ */
+export class Layer implements Resource {
+  rows: Row[] = [];
+  /** The most tokens that a row may have. */
+  bound: number;
+  activity = IDLE;
+  schedule: Schedule | null = null;
+  /** For the rows of snapshots, which have no share in the quota. */
+  readonly snapshotSupply: PageSupply;
+  private readonly supply: PageSupply;
+  /** Each of the first `rows` rows is sure of `pages` pages. */
+  private quota: { rows: number; pages: number } | null = null;
+  private readonly pinned = new Set<Block>();
+
+  constructor(
+    readonly context: Context,
+    readonly spec: LayerSpec,
+  ) {
+    const shape = new PageShape(spec.planes, spec.recurrent ? 1 : context.pageTokens);
+    this.supply = new PageSupply(context.pool, shape);
+    this.snapshotSupply = new PageSupply(context.pool, shape);
+    this.bound = spec.maxTokens;
+  }
+
+  get offset(): number {
+    let longest = 0;
+    for (const row of this.rows) longest = Math.max(longest, row.length);
+    return longest;
+  }
+
+  get byteLength(): number {
+    const { spec } = this;
+    const tokensOf = (row: Row): number =>
+      countPositions(
+        spec.recurrent ? row.extentsIn(0, row.length) : sinksAnd(spec, row.oldest, row.length),
+      );
+    return this.rows.reduce((sum, row) => sum + tokensOf(row), 0) * tokenBytes(spec);
+  }
+
+  /** Throws unless the layer is idle, or in the middle of something in `allowed`. */
+  assertCan(action: string, allowed: readonly Activity['kind'][] = []): void {
+    const { kind } = this.activity;
+    if (kind === 'idle' || allowed.includes(kind)) return;
+    throw new MetalKVError('ERR_STATE', `Cannot ${action} during ${ACTIVITY_NAMES[kind]}`);
+  }
+
+  assertFits(length: number): void {
+    const bound = Math.min(this.bound, MAX_POSITION);
+    if (length <= bound) return;
+    const message = `A row of ${length} tokens would pass the cache's bound of ${bound}`;
+    throw new MetalKVError('ERR_CAPACITY', message);
+  }
+
+  /** Throws if snapshots are scheduled and the batch would have more than one row. */
+  assertCanHold(batchSize: number): void {
+    if (batchSize > MAX_BATCH) {
+      throw expected('the batch size', `at most ${MAX_BATCH}`, batchSize, 'ERR_OUT_OF_RANGE');
+    }
+    if (batchSize <= 1 || !this.schedule) return;
+    const message = `Scheduled snapshots need one row, not ${batchSize}; call takeSnapshots() first`;
+    throw new MetalKVError('ERR_STATE', message);
+  }
+
+  newRow(): Row {
+    const { contiguous, sinks } = this.spec;
+    if (!contiguous) return new PagedRow(this.supply, sinks);
+    return new ContiguousRow(this.context.pool, () => this.contiguousShape(this.bound), sinks);
+  }
+
+  /** Its rows; or, if it has none yet, `batchSize` new ones that are its own after the commit. */
+  planRows(batchSize: number, tx: Transaction): Row[] {
+    if (this.rows.length > 0) return this.rows;
+    this.assertCanHold(batchSize);
+    const rows = Array.from({ length: batchSize }, () => this.newRow());
+    tx.onCommit(() => (this.rows = rows));
+    return rows;
+  }
+
+  /** How many spare pages the quota still owes the row at `index`. */
+  allowance(index: number, row: Row | undefined): number {
+    if (!this.quota || index >= this.quota.rows) return 0;
+    return Math.max(0, this.quota.pages - (row instanceof PagedRow ? row.pageCount : 0));
+  }
+
+  planInitialize(
+    batchSize: number,
+    bound: number,
+    maxChunk: number | undefined,
+    tx: Transaction,
+  ): void {
+    if (bound > this.spec.maxTokens) {
+      const what = `at most the cache's maxTokens, ${this.spec.maxTokens},`;
+      throw expected('maxSequenceLength', what, bound, 'ERR_CAPACITY');
+    }
+    const quota = this.spec.contiguous
+      ? null
+      : { rows: batchSize, pages: this.pagesPerRow(bound, maxChunk) };
+    if (quota) this.supply.planSpares(quota.rows * quota.pages - this.reusablePages(), tx);
+    const rows = quota
+      ? Array.from({ length: batchSize }, () => this.newRow())
+      : this.planContiguousRows(batchSize, bound, tx);
+    tx.onCommit(() => {
+      this.bound = bound;
+      this.quota = quota;
+      this.supply.keepsSpares = quota !== null;
+      this.replaceRows(rows);
+      this.reset();
+    });
+  }
+
+  reset(): void {
+    for (const row of this.rows) row.moveTo(0, 0);
+    this.activity = IDLE;
+    this.schedule?.release();
+    this.schedule = null;
+    this.changed();
+  }
+
+  release(): void {
+    this.bound = this.spec.maxTokens;
+    this.quota = null;
+    this.supply.keepsSpares = false;
+    this.replaceRows([]);
+    this.reset();
+    this.supply.settle(0);
+  }
+
+  /** Rows that are not among `rows` are released. */
+  replaceRows(rows: Row[]): void {
+    const kept = new Set(rows);
+    for (const row of this.rows) if (!kept.has(row)) row.release();
+    this.rows = rows;
+    this.changed();
+  }
+
+  rewind(positions: readonly number[]): void {
+    this.rows.forEach((row, i) => {
+      row.moveTo(positions[i], oldestAfterRewind(this.spec, row, positions[i]));
+    });
+    this.changed();
+  }
+
+  /** Makes `target` a copy of `source`, a whole row of a compatible layer or snapshot. */
+  planCopy(source: Row, tx: Transaction, target = this.newRow()): Row {
+    const { spec } = this;
+    const { length } = source;
+    this.assertFits(length);
+    const oldest = Math.max(source.oldest, oldestAt(spec, length));
+    const floor = spec.contiguous || spec.recurrent ? oldest : source.floor;
+    target.planAssign(piecesOf(source, sinksAnd(spec, floor, length)), tx);
+    tx.onCommit(() => Object.assign(target, { length, oldest, floor }));
+    return target;
+  }
+
+  beginRound(): void {
+    this.activity = { kind: 'round' };
+    for (const row of this.rows) {
+      row.roundStart = row.length;
+      row.moveTo(row.length, row.oldest);
+    }
+    this.changed();
+  }
+
+  /** Leaves each row as if it had been written up to its position outside any round. */
+  endRound(positions: readonly number[]): void {
+    this.activity = IDLE;
+    this.rows.forEach((row, i) => {
+      const oldest = oldestAfterRewind(this.spec, row, positions[i]);
+      row.moveTo(positions[i], Math.max(oldest, oldestAt(this.spec, positions[i])));
+    });
+    this.schedule?.forgetAfter(this.offset);
+    this.changed();
+  }
+
+  /** Keeps a block where it is until the layer next changes. */
+  pin(block: Block): void {
+    if (!this.pinned.has(block)) block.pins++;
+    this.pinned.add(block);
+  }
+
+  /** Ends every change: addresses that were given out expire, and the quota is put right. */
+  changed(): void {
+    if (this.pinned.size > 0) {
+      for (const block of this.pinned) block.pins--;
+      this.pinned.clear();
+    }
+    if (!this.quota) return;
+    let owed = 0;
+    for (let i = 0; i < this.quota.rows; i++) owed += this.allowance(i, this.rows[i]);
+    this.supply.settle(owed);
+  }
+
+  private pagesPerRow(bound: number, maxChunk = Math.min(this.spec.window, 512)): number {
+    const { recurrent, sinks, window, slack } = this.spec;
+    if (recurrent) return 1;
+    const pages = (tokens: number): number => Math.ceil(tokens / this.supply.shape.slots);
+    // A window seldom starts at the edge of a page, hence one more.
+    return Math.min(pages(bound), pages(sinks) + pages(window + slack + maxChunk) + 1);
+  }
+
+  /** The spares that it would have if it were emptied, at least. */
+  private reusablePages(): number {
+    const extents = this.rows.flatMap((row) => row.extentsIn(0, Infinity));
+    return this.supply.spareCount + extents.filter(({ page }) => page.refs === 1).length;
+  }
+
+  /** Rows whose buffers have the right size already are kept. */
+  private planContiguousRows(batchSize: number, bound: number, tx: Transaction): Row[] {
+    const shape = this.contiguousShape(bound);
+    this.context.pool.checkPossible(shape.bytes, Math.max(0, batchSize - this.rows.length));
+    return Array.from({ length: batchSize }, (_, i) => {
+      const old = this.rows[i] as ContiguousRow | undefined;
+      if (old?.page?.shape.slots === shape.slots) return old;
+      const row = this.newRow() as ContiguousRow;
+      row.planPage(tx, shape);
+      return row;
+    });
+  }
+
+  private contiguousShape(bound: number): PageShape {
+    const { planes, sinks, window, slack } = this.spec;
+    if (isWindowed(this.spec)) return new PageShape(planes, sinks + window + slack);
+    if (bound !== Infinity) return new PageShape(planes, bound);
+    const message = 'A contiguous cache needs a token bound: give maxTokens, or call initialize()';
+    throw new MetalKVError('ERR_STATE', message);
+  }
+}

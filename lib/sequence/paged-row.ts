@@ -1,0 +1,201 @@
+import { firstWhere, roundDown, roundUp } from '../util/numbers';
+import { clip, copyTokens, type Extent, type Page, type Range } from '../memory/page';
+import { type Piece, Row } from './row';
+import type { PageSupply } from '../memory/supply';
+import type { Transaction } from '../memory/transaction';
+
+/**
+ * A row of shared, copy-on-write pages. Position p always has slot p % slots, and an extent never
+ * crosses a multiple of `slots`. Several extents may cover the positions of one page, which is why
+ * rows and snapshots join anywhere without a copy.
+ */
+export class PagedRow extends Row {
+  readonly sharesPages = true;
+  /** In position order. Each holds one reference to its page. */
+  extents: Extent[] = [];
+
+  constructor(
+    private readonly supply: PageSupply,
+    private readonly sinks: number,
+  ) {
+    super();
+  }
+
+  private get slots(): number {
+    return this.supply.shape.slots;
+  }
+
+  /** How many pages its positions need, however scattered its extents are. */
+  get pageCount(): number {
+    const { slots } = this;
+    const behind = Math.max(0, Math.floor(this.floor / slots) - Math.ceil(this.sinks / slots));
+    return Math.min(this.extents.length, Math.ceil(this.length / slots) - behind);
+  }
+
+  extentsIn(start: number, end: number): Extent[] {
+    const { extents } = this;
+    const found: Extent[] = [];
+    if (start >= end) return found;
+    for (let i = this.indexOf(start); i < extents.length && extents[i].start < end; i++) {
+      found.push(clip(extents[i], start, end));
+    }
+    return found;
+  }
+
+  planAppend(ranges: readonly Range[], floor: number, allowance: number, tx: Transaction): void {
+    const { start, end } = ranges[0];
+    const filled = Math.min(end, start + this.roomAt(start));
+    if (filled > start) {
+      this.planOverwrite(start - 1, tx);
+      tx.onCommit(() => {
+        const tail = this.extents.pop() as Extent;
+        this.extents.push({ page: tail.page, slot: tail.slot, start: tail.start, end: filled });
+      });
+    }
+    if (filled === end && ranges.length === 1) return;
+    const rest = filled < end ? ranges.with(0, { start: filled, end }) : ranges.slice(1);
+    this.planPages(rest, Math.min(floor, roundDown(start, this.slots)), allowance, tx);
+  }
+
+  planOverwrite(position: number, tx: Transaction): void {
+    if (this.extents[this.indexOf(position)].page.refs === 1) return;
+    const [page] = this.supply.take(1, 0, tx);
+    tx.onCommit(() => {
+      const pageStart = roundDown(position, this.slots);
+      const old = this.extentsIn(pageStart, pageStart + this.slots);
+      const { slot, start } = old[0];
+      const own = { page, slot, start, end: old[old.length - 1].end };
+      this.extents.splice(this.indexOf(pageStart), old.length, own);
+      this.dropAll(old);
+      copyTokens(this.supply.pool, old, [own]);
+    });
+  }
+
+  planAssign(pieces: readonly Piece[], tx: Transaction): void {
+    const parts = pieces.map((piece) =>
+      piece.row.sharesPages ? () => share(piece) : this.planCopy(piece, tx),
+    );
+    tx.onCommit(() => {
+      const old = this.extents;
+      const lists = parts.map((part) => part());
+      this.extents = [];
+      for (const list of lists) this.join(list);
+      this.dropAll(old);
+    });
+  }
+
+  trim(): void {
+    const { extents, length } = this;
+    while (extents.length > 0 && extents[extents.length - 1].end > length) {
+      const last = extents.pop() as Extent;
+      if (last.start < length) extents.push(clip(last, 0, length));
+      else this.supply.drop(last.page);
+    }
+    if (this.floor > this.sinks) {
+      const [first, count] = this.behind(this.floor);
+      if (count > 0) this.dropAll(extents.splice(first, count));
+    }
+  }
+
+  release(): void {
+    this.dropAll(this.extents);
+    this.extents = [];
+  }
+
+  /** The first extent that ends after `position`. */
+  private indexOf(position: number): number {
+    const { extents } = this;
+    const last = extents.length - 1;
+    // Decoding only ever asks for the last.
+    if (last >= 0 && extents[last].start <= position && position < extents[last].end) return last;
+    return firstWhere(extents, (extent) => extent.end > position);
+  }
+
+  /** The free slots in the last page, if the row's extents end at `position`. */
+  private roomAt(position: number): number {
+    const tail = this.extents.at(-1);
+    return tail?.end === position ? this.slots - (tail.slot + tail.end - tail.start) : 0;
+  }
+
+  /** Lays `ranges` out on pages of their own: first those that fell behind `floor`, then new ones. */
+  private planPages(
+    ranges: readonly Range[],
+    floor: number,
+    allowance: number,
+    tx: Transaction,
+  ): void {
+    const needed = this.pagesFor(ranges);
+    const reused = this.reusable(floor).slice(0, needed);
+    const taken = this.supply.take(needed - reused.length, allowance, tx);
+    tx.onCommit(() => {
+      if (reused.length > 0) {
+        const gone = new Set(reused);
+        this.extents = this.extents.filter((extent) => !gone.has(extent));
+      }
+      this.layOut(ranges, reused.map((extent) => extent.page).concat(taken), this.extents);
+    });
+  }
+
+  /** The first index and the number of the extents that lie between the sinks and `floor`. */
+  private behind(floor: number): [number, number] {
+    const first = firstWhere(this.extents, (extent) => extent.start >= this.sinks);
+    return [first, Math.max(0, this.indexOf(floor) - first)];
+  }
+
+  private reusable(floor: number): Extent[] {
+    const [first, count] = this.behind(floor);
+    return this.extents.slice(first, first + count).filter((extent) => extent.page.refs === 1);
+  }
+
+  private pagesFor(ranges: readonly Range[]): number {
+    let pages = 0;
+    for (const { start, end } of ranges) {
+      pages += Math.ceil(end / this.slots) - Math.floor(start / this.slots);
+    }
+    return pages;
+  }
+
+  private layOut(ranges: readonly Range[], pages: Page[], extents: Extent[]): Extent[] {
+    let next = 0;
+    for (const range of ranges) {
+      for (let start = range.start, end; start < range.end; start = end) {
+        end = Math.min(range.end, roundUp(start + 1, this.slots));
+        extents.push({ page: pages[next++], slot: start % this.slots, start, end });
+      }
+    }
+    return extents;
+  }
+
+  private planCopy(piece: Piece, tx: Transaction): () => Extent[] {
+    const extents = this.layOut([piece], this.supply.take(this.pagesFor([piece]), 0, tx), []);
+    tx.onCommit(() => {
+      copyTokens(this.supply.pool, piece.row.extentsIn(piece.start, piece.end), extents);
+    });
+    return () => extents;
+  }
+
+  /** Adds extents, healing the seam if a split left the two sides on one page. */
+  private join(more: Extent[]): void {
+    const last = this.extents.at(-1);
+    if (!last) {
+      this.extents = more;
+      return;
+    }
+    if (more.length > 0 && last.page === more[0].page && last.end === more[0].start) {
+      more[0] = { page: last.page, slot: last.slot, start: last.start, end: more[0].end };
+      last.page.refs--;
+      this.extents.pop();
+    }
+    for (const extent of more) this.extents.push(extent);
+  }
+
+  private dropAll(extents: readonly Extent[]): void {
+    for (const { page } of extents) this.supply.drop(page);
+  }
+}
+
+function share({ row, start, end }: Piece): Extent[] {
+  const extents = row.extentsIn(start, end);
+  for (const { page } of extents) page.refs++;
+  return extents;
+}

@@ -1,0 +1,56 @@
+import type { Extent, Range } from '../memory/page';
+import type { Transaction } from '../memory/transaction';
+
+/** Positions of a row that another row takes over. */
+export interface Piece extends Range {
+  readonly row: Row;
+}
+
+/** One sequence. This class has its counters; a subclass knows where its tokens lie. */
+export abstract class Row {
+  /** The fill: the position of the next token. */
+  length = 0;
+  /** Past the sinks, the first position that is held. It does not depend on the page size. */
+  oldest = 0;
+  /** At most `oldest`: from here on tokens can still be read, so that a long chunk can be attended. */
+  floor = 0;
+  /** The fill when the speculative round began. */
+  roundStart = 0;
+  /** Of the columns of a padded prefill, those that are this row's tokens. */
+  prefillColumns: Range = { start: 0, end: 0 };
+
+  /** Whether other rows can refer to its pages instead of copying them. */
+  abstract readonly sharesPages: boolean;
+
+  /** Where the positions in `[start, end)` lie, in order. The result holds no references. */
+  abstract extentsIn(start: number, end: number): Extent[];
+
+  /**
+   * Makes `ranges`, which come after all that the row has, writable. Pages that lie wholly between
+   * the sinks and `floor` may be reused for them. `allowance` is how many spares it may take.
+   */
+  abstract planAppend(
+    ranges: readonly Range[],
+    floor: number,
+    allowance: number,
+    tx: Transaction,
+  ): void;
+
+  /** Makes a position that the row has writable. */
+  abstract planOverwrite(position: number, tx: Transaction): void;
+
+  /** Makes `pieces`, which are in order and may be of this row, its whole contents. */
+  abstract planAssign(pieces: readonly Piece[], tx: Transaction): void;
+
+  /** Lets go of what lies past `length`, and between the sinks and `floor`. */
+  abstract trim(): void;
+
+  abstract release(): void;
+
+  /** Sets the fill and the oldest position, forgetting the last chunk. */
+  moveTo(length: number, oldest: number): void {
+    this.length = length;
+    this.oldest = this.floor = oldest;
+    this.trim();
+  }
+}

@@ -1,0 +1,123 @@
+// Which positions the last few columns of a layer can see, for attention, fetches and masks.
+
+import type { QueryRun, View } from '../device/driver';
+import { newHostArray } from '../device/host-data';
+import { expected, MetalKVError } from '../util/errors';
+import { countPositions, type Range } from '../memory/page';
+import type { Row } from './row';
+import type { Layer } from './layer';
+import { sinksAnd } from './spec';
+
+/** The counters of a row that decide what can be seen: as they are, or as an append will leave them. */
+export type RowCounters = Pick<Row, 'length' | 'floor' | 'prefillColumns'>;
+
+/** A layer, or a forecast of one. */
+export type LayerCounters = Pick<Layer, 'spec' | 'activity'> & { rows: readonly RowCounters[] };
+
+/** The columns of a fetch: each row's positions, right-justified. */
+export interface Columns {
+  ranges: Range[][];
+  width: number;
+  leftPad: number[];
+}
+
+/** Each row's real tokens among the last `queries` columns. */
+export function queryRuns({ activity, rows }: LayerCounters, queries: number): QueryRun[] {
+  const inPrefill = activity.kind === 'prefill';
+  const available = inPrefill ? activity.columns : rows.reduce((n, r) => Math.max(n, r.length), 0);
+  if (available === 0) throw new MetalKVError('ERR_STATE', 'The cache is empty: append first');
+  if (queries > available) {
+    const what = `at most the ${available} columns appended${inPrefill ? ' in this prefill' : ''}`;
+    throw expected('the number of queries', what, queries, 'ERR_OUT_OF_RANGE');
+  }
+  return rows.map(({ length, prefillColumns }) => {
+    const real = inPrefill ? prefillColumns : { start: available - length, end: available };
+    const first = Math.max(real.start, available - queries);
+    const count = Math.max(Math.min(real.end, available) - first, 0);
+    return {
+      column: count > 0 ? first - (available - queries) : 0,
+      count,
+      position: length - count,
+    };
+  });
+}
+
+/** The positions that a row's last `count` tokens see. Throws if the ring has dropped some. */
+function visible({ spec }: LayerCounters, row: RowCounters, count: number, start = 0): Range[] {
+  const first = row.length - count - spec.window + 1;
+  if (Math.max(first, spec.sinks, start) >= row.floor)
+    return sinksAnd(spec, first, row.length, start);
+  const most = Math.max(0, row.length - row.floor - spec.window + 1);
+  const why = spec.contiguous
+    ? 'a wrapped contiguous ring has the windows of at most rewindSlack + 1 tokens'
+    : 'a ring has the windows of its slack and of its last chunk';
+  throw new MetalKVError(
+    'ERR_OUT_OF_RANGE',
+    `Expected at most ${most} queries, received ${count}: ${why}`,
+  );
+}
+
+export function viewOf(layer: Layer, queries: number): View {
+  const runs = queryRuns(layer, queries);
+  const rows = layer.rows.flatMap((row, index) => {
+    const { count } = runs[index];
+    const ranges = count > 0 ? visible(layer, row, count) : [];
+    return ranges.map(({ start, end }) => ({
+      row: index,
+      column: 0,
+      extents: row.extentsIn(start, end),
+    }));
+  });
+  return { runs, rows };
+}
+
+/** Without `queries`, each row's latest window. */
+export function columnsOf(layer: LayerCounters, queries: number | undefined, start = 0): Columns {
+  const { rows, spec } = layer;
+  const offset = rows.reduce((longest, row) => Math.max(longest, row.length), 0);
+  if (offset === 0)
+    throw new MetalKVError('ERR_STATE', 'The cache is empty: there is nothing to fetch');
+  if (start > offset) throw expected('start', `at most ${offset}`, start, 'ERR_OUT_OF_RANGE');
+  const runs = queries === undefined ? undefined : queryRuns(layer, queries);
+  const ranges = rows.map((row, i) =>
+    runs
+      ? visible(layer, row, Math.max(runs[i].count, 1), start)
+      : sinksAnd(spec, Math.max(row.length - spec.window, row.floor), row.length, start),
+  );
+  const counts = ranges.map(countPositions);
+  const width = counts.reduce((most, count) => Math.max(most, count));
+  return { ranges, width, leftPad: counts.map((count) => width - count) };
+}
+
+/** Which of the columns of `fetch({ queries })` each query sees. */
+export interface Mask {
+  /** 1 where the query sees the column, else 0. */
+  data: Uint8Array;
+  /** Batch, queries, and the width of the fetch. */
+  shape: [number, number, number];
+}
+
+export function maskOf(layer: Layer, queries: number, window: number): Mask {
+  const { ranges, width, leftPad } = columnsOf(layer, queries);
+  const data = newHostArray(Uint8Array, ranges.length * queries * width);
+  queryRuns(layer, queries).forEach((run, row) => {
+    for (let query = 0; query < queries; query++) {
+      const line = (row * queries + query) * width;
+      const position = run.position + query - run.column;
+      if (query < run.column || query >= run.column + run.count) {
+        data[line] = 1; // so that a padding query's softmax stays finite
+        continue;
+      }
+      const seen = sinksAnd(layer.spec, position - window + 1, position + 1);
+      let column = line + leftPad[row];
+      for (const held of ranges[row]) {
+        for (const { start, end } of seen) {
+          const [from, to] = [Math.max(start, held.start), Math.min(end, held.end)];
+          if (from < to) data.fill(1, column + from - held.start, column + to - held.start);
+        }
+        column += held.end - held.start;
+      }
+    }
+  });
+  return { data, shape: [ranges.length, queries, width] };
+}
