@@ -6,8 +6,10 @@
 
 /// <reference lib="esnext.disposable" preserve="true" />
 
+export type { AppendInput } from './caches/append';
+export type { Fetched, FetchOptions } from './caches/fetch';
 export type { Cache, InitializeOptions, PrefillOptions } from './caches/cache';
-export { HiddenCache, type HiddenCacheOptions, type HiddenTensors } from './caches/hidden-cache';
+export { HiddenCache, type HiddenTensors } from './caches/hidden-cache';
 export {
   type AttendOptions,
   KVCache,
@@ -16,23 +18,20 @@ export {
   type StoreTokenOptions,
   type TokenLocation,
 } from './caches/kv-cache';
-export type { KVCacheOptions } from './caches/kv-options';
-export {
-  type MLAAttendOptions,
-  MLACache,
-  type MLACacheOptions,
-  type MLATensors,
-} from './caches/mla-cache';
+export { type MLAAttendOptions, MLACache, type MLATensors } from './caches/mla-cache';
 export { ModelCache } from './caches/model-cache';
 export {
   type Intermediate,
   RecurrentCache,
-  type RecurrentCacheOptions,
   type RecurrentStates,
   type UpdateOptions,
 } from './caches/recurrent-cache';
 export { Snapshot } from './caches/snapshot';
-export type { AppendInput, Fetched, FetchOptions, MaskOptions } from './caches/token-cache';
+export type { MaskOptions } from './caches/token-cache';
+export type { HiddenCacheOptions } from './models/hidden';
+export type { KVCacheOptions } from './models/kv';
+export type { MLACacheOptions } from './models/mla';
+export type { RecurrentCacheOptions } from './models/recurrent';
 export type { FromConfigOptions } from './models/layers';
 export type { DeviceBuffer } from './device/buffer';
 export type { Backend } from './device/context';
@@ -58,7 +57,7 @@ export {
   type PrefixStats,
   type PromptOptions,
 } from './prefix/prefix-cache';
-export type { PrefixMatch } from './prefix/tier';
+export type { PrefixMatch } from './prefix/prompt';
 export type { Tokens } from './prefix/tokens';
 export { DiskStore, type DiskStoreOptions } from './prefix/stores/disk-store';
 export type { PrefixStore, StoreStats } from './prefix/stores/prefix-store';

@@ -1,9 +1,9 @@
 // Checks of the lifecycle's arguments that take more than a line.
 
-import * as check from '../util/check';
 import { MAX_POSITION } from '../device/dtype';
-import { expected } from '../util/errors';
 import type { Range } from '../memory/page';
+import * as check from '../util/check';
+import { expected } from '../util/errors';
 
 /** A value for each row, from one for all or from a list. A layer with no rows takes any list. */
 export function perRow<T>(name: string, given: T | T[], batchSize: number): T[] {
@@ -43,9 +43,4 @@ export function checkOffsets(offsets: readonly number[], fill: number): void {
   if (offsets[0] < fill) {
     throw expected('offsets', `positions from the fill, ${fill}, on`, offsets, 'ERR_OUT_OF_RANGE');
   }
-}
-
-/** The `maxTokens` option, which reads back as `undefined` when it is not set. */
-export function checkMaxTokens(value: unknown): number | undefined {
-  return value === undefined ? undefined : check.integer('maxTokens', value, 1);
 }

@@ -1,17 +1,17 @@
-import * as check from '../util/check';
-import type { Resource } from '../device/context';
 import type { Device } from '../device/device';
 import { MAX_POSITION } from '../device/dtype';
-import { Handle } from '../device/handle';
-import { expected, MetalKVError } from '../util/errors';
-import { Image, LayerImage, restoreChain, restoreWhole } from '../sequence/image';
-import { type Activity, IDLE, type Layer, MAX_BATCH } from '../sequence/layer';
-import { Schedule, takeScheduled } from '../sequence/schedule';
-import { tokenBytes } from '../sequence/spec';
+import { assertLive, Handle, type Lifetime } from '../device/handle';
+import { bytesPerToken, projectedBytes } from '../models/sizes';
+import { type ActivityKind, IDLE, OPEN_ENDED } from '../sequence/activity';
+import { MAX_BATCH } from '../sequence/layer';
+import { restoreChain, restoreWhole } from '../sequence/restore';
 import type { Row } from '../sequence/row';
-import { Transaction } from '../memory/transaction';
+import type { LayerSpec } from '../sequence/spec';
+import type { Stack } from '../sequence/stack';
+import * as check from '../util/check';
+import { expected, MetalKVError } from '../util/errors';
 import { checkOffsets, checkPrefill, checkRows, perRow } from './arguments';
-import { assertSameOffsets, rewindTargets, rollbackTargets } from './lockstep';
+import { rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
 
 /** The options of `Cache.initialize`. */
@@ -28,11 +28,12 @@ export interface PrefillOptions {
   leftPadding?: readonly number[];
 }
 
-/** @internal What may be in progress around a call that only reads, appends or drops rows. */
-export const MID_STEP = ['prefill', 'round'] as const;
+const STACK = Symbol('stack');
+/** @internal */
+export const SPAWN = Symbol('spawn');
 
 /** Emptying a cache ends all that it is in the middle of, but for a restore, which locks it. */
-const UNLOCKED = [...MID_STEP, 'write'] as const;
+const UNLOCKED = [...OPEN_ENDED, 'write'] as const;
 
 /**
  * The lifecycle of every cache: a batch of rows that can be rewound, regrouped, forked and
@@ -41,38 +42,39 @@ const UNLOCKED = [...MID_STEP, 'write'] as const;
 export abstract class Cache extends Handle {
   /** The device that holds its memory. */
   readonly device: Device;
-  /** @internal One layer, or all those of a model. */
-  readonly leaves: readonly Layer[];
-  /** @internal Equal for caches that can exchange rows. It is part of the keys of stored prefixes. */
-  readonly geometry: string;
+  readonly #stack: Stack;
 
   /** @internal */
-  constructor(device: Device, leaves: readonly Layer[], geometry: string, resource: Resource) {
-    super(device.context, 'cache', resource);
+  constructor(device: Device, stack: Stack, lifetime: Lifetime) {
+    super(lifetime);
     this.device = device;
-    this.leaves = leaves;
-    this.geometry = geometry;
+    this.#stack = stack;
+  }
+
+  /** @internal */
+  get [STACK](): Stack {
+    return this.#stack;
   }
 
   /** Names the kind of cache, such as `kv:full` or `kv:mla:target:dsa`. */
   abstract signature(): string;
 
   /** @internal A cache made with the same options. */
-  abstract spawn(): this;
+  abstract [SPAWN](): this;
 
   /** The length of the longest row. While a model's layers differ, that of the one furthest behind. */
   get offset(): number {
-    return this.#laggard().offset;
+    return stackOf(this).laggard.offset;
   }
 
   /** The number of rows: 0 before the first append. */
   get batchSize(): number {
-    return this.#laggard().rows.length;
+    return stackOf(this).laggard.rows.length;
   }
 
   /** Each row's next position, which is the one for RoPE. */
   get rowOffsets(): number[] {
-    return this.#laggard().rows.map((row) => row.length);
+    return stackOf(this).laggard.rows.map((row) => row.length);
   }
 
   /** How much shorter than the longest each row is. */
@@ -83,29 +85,23 @@ export abstract class Cache extends Handle {
 
   /** The logical bytes that it holds, without padding, however many of them are shared. */
   get byteLength(): number {
-    this.assertLive();
-    return this.#sum((layer) => layer.byteLength);
+    return stackOf(this).layers.reduce((sum, layer) => sum + layer.byteLength, 0);
   }
 
   /** One row's next position. */
   rowOffset(row: number): number {
-    const { rows } = this.#laggard();
+    const { rows } = stackOf(this).laggard;
     return rows[check.index('row', row, rows.length)].length;
   }
 
   /** The bytes that one more token takes, while no window is full. Recurrent state takes none. */
   bytesPerToken(): number {
-    this.assertLive();
-    return this.#sum(({ spec }) => (spec.recurrent ? 0 : tokenBytes(spec)));
+    return bytesPerToken(this.#specs());
   }
 
   /** The `byteLength` of one row of that many tokens. */
   projectedBytes(tokens: number): number {
-    this.assertLive();
-    check.integer('tokens', tokens);
-    const bytes = this.#sum(
-      ({ spec }) => Math.min(tokens, spec.sinks + spec.window + spec.slack) * tokenBytes(spec),
-    );
+    const bytes = projectedBytes(this.#specs(), check.integer('tokens', tokens));
     return check.safeSize(`${tokens} tokens`, bytes);
   }
 
@@ -118,20 +114,22 @@ export abstract class Cache extends Handle {
     check.integer('maxSequenceLength', maxSequenceLength, 1);
     const given = check.options('options', options, ['maxChunk']).maxChunk;
     const maxChunk = given === undefined ? undefined : check.integer('maxChunk', given, 1);
-    this.assertCan('initialize', UNLOCKED);
-    this.#plan((layer, tx) => layer.planInitialize(batchSize, maxSequenceLength, maxChunk, tx));
+    this.#ready('initialize', UNLOCKED);
+    this.#stack.change((layer, tx) =>
+      layer.planInitialize(batchSize, maxSequenceLength, maxChunk, tx),
+    );
   }
 
   /** Empties every row. The batch size, the bound and the reserved memory stay. */
   reset(): void {
-    this.assertCan('reset', UNLOCKED);
-    for (const layer of this.leaves) layer.reset();
+    this.#ready('reset', UNLOCKED);
+    for (const layer of this.#stack.layers) layer.reset();
   }
 
   /** Drops all rows and memory, which leaves the cache as new. */
   clear(): void {
-    this.assertCan('clear', UNLOCKED);
-    for (const layer of this.leaves) layer.release();
+    this.#ready('clear', UNLOCKED);
+    for (const layer of this.#stack.layers) layer.release();
   }
 
   /** Whether `rewind` would succeed. */
@@ -145,14 +143,14 @@ export abstract class Cache extends Handle {
    */
   rewind(position: number | readonly number[]): boolean {
     const targets = this.#rewindTargets(position);
-    targets?.forEach((positions, i) => this.leaves[i].rewind(positions));
+    targets?.forEach((positions, i) => this.#stack.layers[i].rewind(positions));
     return targets !== null;
   }
 
   /** Drops the last `count` tokens of every row, or throws `ERR_OUT_OF_RANGE`. */
   trim(count: number): void {
     check.integer('count', count);
-    this.assertAligned('trim');
+    this.#aligned('trim');
     const lengths = this.rowOffsets;
     if (this.rewind(lengths.length > 0 ? lengths.map((length) => length - count) : -count)) return;
     const why =
@@ -164,92 +162,77 @@ export abstract class Cache extends Handle {
 
   /** An independent cache with the same rows and bound. Pages are shared until one side writes. */
   fork(): this {
-    this.assertAligned('fork');
-    return this.#copyOf((layer) => layer.rows);
+    this.#aligned('fork');
+    return this.#copyOf((rows) => rows);
   }
 
   /** A new cache of the same geometry and bound, with no rows. */
   makeEmptyBatch(): this {
-    this.assertLive();
+    assertLive(this);
     return this.#copyOf(() => []);
   }
 
   /** An independent cache of that one row. */
   extractRow(row: number): this {
-    this.assertAligned('extract a row', MID_STEP);
+    this.#aligned('extract a row', OPEN_ENDED);
     check.index('row', row, this.batchSize);
-    return this.#copyOf((layer) => [layer.rows[row]]);
+    return this.#copyOf((rows) => [rows[row]]);
   }
 
   /** Adds the rows of `caches`, which stay intact, after its own. One with no rows adds an empty row. */
   mergeRows(caches: readonly Cache[]): void {
-    const sources = check.list('caches', caches, checkCache);
-    this.assertAligned('merge rows');
+    const sources = check.list('caches', caches, checkCache).map((cache) => cache[STACK]);
+    const stack = this.#aligned('merge rows');
     sources.forEach((source, i) => {
-      this.context.assertSame(`caches[${i}]`, source.context);
-      assertGeometry(`caches[${i}]`, this.geometry, source.geometry);
+      stack.context.assertSame(`caches[${i}]`, source.context);
+      assertGeometry(`caches[${i}]`, stack.geometry, source.geometry);
       source.assertAligned(`merge caches[${i}]`);
     });
-    this.#plan((layer, tx, index) => {
-      const added = sources.flatMap(({ leaves }) => {
-        const { rows } = leaves[index];
-        return rows.length > 0 ? rows : [layer.newRow()];
-      });
-      layer.assertCanHold(layer.rows.length + added.length);
-      const rows = layer.rows.concat(added.map((row) => layer.planCopy(row, tx)));
-      tx.onCommit(() => layer.replaceRows(rows));
-    });
+    stack.merge(sources);
   }
 
   /** Keeps those rows, in that order. To retire the last row, call `clear`. */
   filterRows(keep: readonly number[]): void {
     const indices = check.list('keep', keep, check.signedInteger);
-    this.assertAligned('filter rows', MID_STEP);
+    this.#aligned('filter rows', OPEN_ENDED);
     checkRows(indices, this.batchSize);
-    for (const layer of this.leaves) layer.replaceRows(indices.map((index) => layer.rows[index]));
+    this.#stack.select(indices);
   }
 
   /** Until `finalizePrefill`, appends are columns of a padded batch, and padding is not stored. */
   preparePrefill(options: PrefillOptions): void {
     const columns = checkPrefill(options);
-    this.assertAligned('begin a padded prefill');
+    this.#aligned('begin a padded prefill');
     perRow('lengths', columns, this.batchSize || columns.length);
-    this.#plan((layer, tx) => {
-      const rows = layer.planRows(columns.length, tx);
-      rows.forEach((row, i) => layer.assertFits(row.length + columns[i].end - columns[i].start));
-      tx.onCommit(() => {
-        rows.forEach((row, i) => (row.prefillColumns = columns[i]));
-        layer.activity = { kind: 'prefill', columns: 0 };
-      });
-    });
+    this.#stack.beginPrefill(columns);
   }
 
   /** Ends a padded prefill. Rows keep the tokens that they have received. */
   finalizePrefill(): void {
     this.#assertIn('prefill', 'finalizePrefill() needs a preparePrefill() before it');
-    this.assertAligned('end the prefill', ['prefill']);
-    for (const layer of this.leaves) layer.activity = IDLE;
+    this.#aligned('end the prefill', ['prefill']);
+    this.#stack.endPrefill();
   }
 
   /** Begins a speculative round: whatever is appended from now on can be rolled back. */
   specRoundBegin(): void {
-    this.assertAligned('begin a speculative round');
-    for (const layer of this.leaves) layer.beginRound();
+    this.#aligned('begin a speculative round');
+    for (const layer of this.#stack.layers) layer.beginRound();
   }
 
   /** Ends the round, and keeps every token of it. */
   specRoundCommit(): void {
     this.#assertIn('round', 'specRoundCommit() needs a specRoundBegin() before it');
-    this.assertAligned('commit the round', ['round']);
-    for (const layer of this.leaves) layer.endRound(layer.rows.map((row) => row.length));
+    this.#aligned('commit the round', ['round']);
+    for (const layer of this.#stack.layers) layer.endRound(layer.rows.map((row) => row.length));
   }
 
   /** Ends the round. Every row, or each, keeps that many of the tokens appended since it began. */
   specRoundRollback(keep: number | readonly number[]): void {
     const counts = check.oneOrList('keep', keep, check.signedInteger);
     this.#assertIn('round', 'specRoundRollback() needs a specRoundBegin() before it');
-    const targets = rollbackTargets(this.leaves, counts);
-    targets.forEach((positions, i) => this.leaves[i].endRound(positions));
+    const targets = rollbackTargets(this.#stack.layers, counts);
+    targets.forEach((positions, i) => this.#stack.layers[i].endRound(positions));
   }
 
   /**
@@ -257,10 +240,10 @@ export abstract class Cache extends Handle {
    * its `intermediates`: every position in a round, else the next scheduled one. Null if none does.
    */
   nextBoundary(): number | null {
-    this.assertLive();
+    assertLive(this);
     let next = Infinity;
-    for (const { spec, activity, schedule, offset } of this.leaves) {
-      if (!spec.recurrent) continue;
+    for (const { spec, activity, schedule, offset } of this.#stack.layers) {
+      if (spec.retention.kind !== 'state') continue;
       const due = activity.kind === 'round' ? offset + 1 : schedule?.due(offset, Infinity)[0];
       next = Math.min(next, due ?? Infinity);
     }
@@ -270,9 +253,9 @@ export abstract class Cache extends Handle {
   /** Positions `[start, offset)`, or null if there are none. A batch can only be taken from 0. */
   snapshot(start = 0): Snapshot | null {
     check.integer('start', start);
-    this.assertAligned('take a snapshot', MID_STEP);
+    this.#aligned('take a snapshot', OPEN_ENDED);
     if (start > 0) assertOneRow('snapshot', this);
-    return start < this.offset ? Snapshot.of(this.capture(start)) : null;
+    return start < this.offset ? Snapshot.of(this.#stack.capture(start)) : null;
   }
 
   /**
@@ -281,19 +264,19 @@ export abstract class Cache extends Handle {
    * its end, or if the window or state there was not saved. With `null`, it is `rewind`.
    */
   restore(snapshot: Snapshot | null, target?: number): boolean {
-    this.assertCan('restore');
+    this.#ready('restore');
     if (snapshot === null) return this.rewind(target === undefined ? 0 : target);
     const image = imageOf('snapshot', snapshot);
-    this.context.assertSame('snapshot', image.context);
-    assertGeometry('snapshot', this.geometry, image.geometry);
+    this.#stack.context.assertSame('snapshot', image.context);
+    assertGeometry('snapshot', this.#stack.geometry, image.geometry);
     const fill = target === undefined ? image.end : check.signedInteger('target', target);
     if (fill <= image.start) return this.rewind(fill);
     if (fill > image.end) return false;
-    this.assertAligned('restore');
+    this.#aligned('restore');
     if (image.start > 0) assertOneRow('restore', this);
     if (fill < image.end) assertOneRow('restore', image);
-    if (image.batchSize === 1) return restoreChain(this.leaves, [image], fill);
-    restoreWhole(this.leaves, image);
+    if (image.batchSize === 1) return restoreChain(this.#stack.layers, [image], fill);
+    restoreWhole(this.#stack.layers, image);
     return true;
   }
 
@@ -305,84 +288,62 @@ export abstract class Cache extends Handle {
     const ends = check.list('offsets', offsets, (name, at) =>
       check.integer(name, at, 0, MAX_POSITION),
     );
-    this.assertAligned('schedule snapshots', MID_STEP);
+    this.#aligned('schedule snapshots', OPEN_ENDED);
     assertOneRow('schedule', this);
     checkOffsets(ends, this.offset);
-    if (this.leaves.some((layer) => layer.schedule)) {
-      throw new MetalKVError(
-        'ERR_STATE',
-        'Snapshots are already scheduled; call takeSnapshots() first',
-      );
-    }
-    for (const layer of this.leaves) layer.schedule = new Schedule(layer.offset, ends);
+    this.#stack.schedule(ends);
   }
 
   /** Ends the schedule, and gives a snapshot for each offset: null if empty or not reached. */
   takeSnapshots(): (Snapshot | null)[] {
-    this.assertAligned('take the scheduled snapshots', MID_STEP);
-    return takeScheduled(this.leaves, this.geometry).map((image) => image && Snapshot.of(image));
+    this.#aligned('take the scheduled snapshots', OPEN_ENDED);
+    return this.#stack.takeScheduled().map((image) => image && Snapshot.of(image));
   }
 
-  /** @internal Positions from `start` up to each row's fill. The caller owns the image. */
-  capture(start: number): Image {
-    const parts = Transaction.run((tx) =>
-      this.leaves.map((layer) => LayerImage.plan(layer, layer.rows, start, Infinity, tx)),
-    );
-    return new Image(this.context, this.geometry, start, this.offset, parts);
+  /** Its layers, if each is idle or in the middle of something in `allowed`. */
+  #ready(action: string, allowed?: readonly ActivityKind[]): Stack {
+    stackOf(this).assertCan(action, allowed);
+    return this.#stack;
   }
 
-  /** @internal Throws unless every layer is idle, or in the middle of something in `allowed`. */
-  assertCan(action: string, allowed?: readonly Activity['kind'][]): void {
-    this.assertLive();
-    for (const layer of this.leaves) layer.assertCan(action, allowed);
+  /** Like `#ready`, and they have to stand at the same offsets. */
+  #aligned(action: string, allowed?: readonly ActivityKind[]): Stack {
+    stackOf(this).assertAligned(action, allowed);
+    return this.#stack;
   }
 
-  /** @internal Like `assertCan`, and every layer has to stand at the same offsets. */
-  assertAligned(action: string, allowed?: readonly Activity['kind'][]): void {
-    this.assertCan(action, allowed);
-    assertSameOffsets(this.leaves, action);
-  }
-
-  #assertIn(kind: Activity['kind'], message: string): void {
-    this.assertCan(`end a ${kind}`, [kind]);
-    if (this.leaves.some(({ activity }) => activity === IDLE))
+  #assertIn(kind: ActivityKind, message: string): void {
+    if (this.#ready(`end a ${kind}`, [kind]).layers.some(({ activity }) => activity === IDLE)) {
       throw new MetalKVError('ERR_STATE', message);
+    }
   }
 
-  #laggard(): Layer {
-    this.assertLive();
-    return this.leaves.reduce((behind, layer) => (layer.offset < behind.offset ? layer : behind));
-  }
-
-  #sum(measure: (layer: Layer) => number): number {
-    return this.leaves.reduce((sum, layer) => sum + measure(layer), 0);
-  }
-
-  #plan(step: (layer: Layer, tx: Transaction, index: number) => void): void {
-    Transaction.run((tx) => this.leaves.forEach((layer, index) => step(layer, tx, index)));
+  #specs(): LayerSpec[] {
+    return stackOf(this).layers.map(({ spec }) => spec);
   }
 
   #rewindTargets(position: unknown): number[][] | null {
     const given = check.oneOrList('position', position, check.signedInteger);
-    this.assertCan('rewind');
-    return rewindTargets(this.leaves, given);
+    this.#ready('rewind');
+    return rewindTargets(this.#stack.layers, given);
   }
 
-  #copyOf(rowsOf: (layer: Layer) => readonly Row[]): this {
-    const copy = this.spawn();
-    this.#plan((source, tx, index) => {
-      const layer = copy.leaves[index];
-      layer.bound = source.bound;
-      const rows = rowsOf(source).map((row) => layer.planCopy(row, tx));
-      tx.onCommit(() => layer.replaceRows(rows));
-    });
+  #copyOf(choose: (rows: readonly Row[]) => readonly Row[]): this {
+    const copy = this[SPAWN]();
+    copy.#stack.copyFrom(this.#stack, choose);
     return copy;
   }
+}
+
+/** @internal The layers of a cache. Throws if it, or its device, can no longer be used. */
+export function stackOf(cache: Cache): Stack {
+  assertLive(cache);
+  return cache[STACK];
 }
 
 /** @internal */
 export function checkCache(name: string, value: unknown): Cache {
   if (!(value instanceof Cache)) throw expected(name, 'a cache', value);
-  value.assertLive(name);
+  assertLive(value, name);
   return value;
 }

@@ -1,20 +1,10 @@
-import * as check from '../util/check';
 import { contextOf, type Device } from '../device/device';
-import { FLOAT_TYPES, type FloatType, Plane } from '../device/dtype';
+import type { FloatType } from '../device/dtype';
 import type { Tensor } from '../device/tensor';
-import { FULL_ATTENTION } from '../sequence/spec';
-import { checkMaxTokens } from './arguments';
-import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';
-
-/** The geometry of a `HiddenCache`. */
-export interface HiddenCacheOptions {
-  /** Values in one token's hidden state. */
-  width: number;
-  /** Default `'f32'`. */
-  dtype?: FloatType;
-  /** The most tokens that a row may have. */
-  maxTokens?: number;
-}
+import { describeHidden, type HiddenCacheOptions } from '../models/hidden';
+import { append, appendAndFetch, type AppendInput } from './append';
+import type { Fetched, FetchOptions } from './fetch';
+import { TokenCache } from './token-cache';
 
 /** What a `HiddenCache` fetches. */
 export interface HiddenTensors {
@@ -43,23 +33,12 @@ export class HiddenCache extends TokenCache<HiddenTensors> {
   /** Each option reads back as a property. */
   constructor(device: Device, options: HiddenCacheOptions) {
     contextOf(device);
-    const given = check.options('options', options, ['width', 'dtype', 'maxTokens']);
-    const width = check.integer('width', given.width, 1);
-    const dtype = check.oneOf('dtype', given.dtype ?? 'f32', FLOAT_TYPES);
-    const maxTokens = checkMaxTokens(given.maxTokens);
-    const planes = [new Plane('hidden', dtype, 1, width)];
-    const spec = {
-      ...FULL_ATTENTION,
-      signature: 'hidden',
-      planes,
-      maxTokens: maxTokens ?? Infinity,
-    };
-    super(device, spec, { width, dtype, maxTokens });
+    super(device, describeHidden(options));
   }
 
   /** Adds `[batch, tokens, width]` to every row. */
   append(hidden: AppendInput): void {
-    this.appendPlanes([hidden]);
+    append(this, [hidden]);
   }
 
   /** `append`, then `fetch`. If either fails, neither happens. */
@@ -67,6 +46,6 @@ export class HiddenCache extends TokenCache<HiddenTensors> {
     hidden: AppendInput,
     options?: FetchOptions<HiddenTensors>,
   ): Fetched<HiddenTensors> {
-    return this.appendAndFetchPlanes([hidden], options);
+    return appendAndFetch(this, [hidden], options);
   }
 }

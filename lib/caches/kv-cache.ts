@@ -1,8 +1,8 @@
 import { types } from 'node:util';
-import * as check from '../util/check';
 import { DeviceBuffer } from '../device/buffer';
 import { contextOf, type Device } from '../device/device';
 import { bytesOf, type FloatType, type Plane, type StorageType } from '../device/dtype';
+import { assertLive } from '../device/handle';
 import {
   checkTensor,
   denseOf,
@@ -12,17 +12,20 @@ import {
   operandOf,
 } from '../device/input';
 import type { Dense } from '../device/packet';
-import type { Tensor } from '../device/tensor';
-import { expected } from '../util/errors';
-import { sinksAnd } from '../sequence/spec';
-import { beginWrite, commitWrite, store } from '../sequence/write';
+import { BLOCK, type Tensor } from '../device/tensor';
 import type { Extent } from '../memory/page';
-import type { Row } from '../sequence/row';
 import type { Block } from '../memory/slab';
-import { MID_STEP } from './cache';
-import { checkKVOptions, type KVCacheOptions, kvSpec } from './kv-options';
+import { describeKV, type KVCacheOptions } from '../models/kv';
+import { OPEN_ENDED } from '../sequence/activity';
+import type { Row } from '../sequence/row';
+import { beginWrite, commitWrite, store } from '../sequence/write';
+import * as check from '../util/check';
+import { expected } from '../util/errors';
+import { append, appendAndFetch, type AppendInput } from './append';
+import type { Fetched, FetchOptions } from './fetch';
+import { layerOf } from './layer-cache';
 import { batchOf, runQuery } from './query';
-import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';
+import { TokenCache } from './token-cache';
 
 /** What a `KVCache` fetches. */
 export interface KVTensors {
@@ -113,24 +116,21 @@ export class KVCache extends TokenCache<KVTensors> {
   declare readonly maxTokens: number | undefined;
   /** Whether each row has one buffer that never moves. */
   declare readonly contiguous: boolean;
-  /** @internal */
-  protected override readonly hasHeads = true;
 
   /** Takes no memory until `initialize` or the first append. Each option reads back as a property. */
   constructor(device: Device, options: KVCacheOptions) {
     contextOf(device);
-    const geometry = checkKVOptions(options);
-    super(device, kvSpec(geometry), geometry);
+    super(device, describeKV(options));
   }
 
   /** How many positions the latest token sees: the offset, capped at sinks + window. */
   get effectiveLength(): number {
-    return Math.min(this.offset, this.sinks + this.layer.spec.window);
+    return Math.min(this.offset, this.sinks + (this.window ?? Infinity));
   }
 
   /** Adds `[batch, tokens, kvHeads, dim]` to every row, converted to the cache's types. */
   append(keys: AppendInput, values: AppendInput): void {
-    this.appendPlanes([keys, values]);
+    append(this, [keys, values]);
   }
 
   /** `append`, then a `fetch` of all that the new tokens see. If either fails, neither happens. */
@@ -139,7 +139,7 @@ export class KVCache extends TokenCache<KVTensors> {
     values: AppendInput,
     options?: FetchOptions<KVTensors>,
   ): Fetched<KVTensors> {
-    return this.appendAndFetchPlanes([keys, values], options);
+    return appendAndFetch(this, [keys, values], options);
   }
 
   /**
@@ -147,7 +147,9 @@ export class KVCache extends TokenCache<KVTensors> {
    * the cache in place. Gives f32 `[batch, n, queryHeads, valueDim]`, with zeros for padding.
    */
   attend(queries: Input, options?: AttendOptions): Tensor {
-    const { context, layer, kvHeads, headDim, window, sinks } = this;
+    const layer = layerOf(this);
+    const { context } = layer;
+    const { kvHeads, headDim, window, sinks } = this;
     const given = check.options('options', options, ['scale', 'softcap', 'sinkLogits', 'out']);
     const scale = given.scale === undefined ? headDim ** -0.5 : check.finite('scale', given.scale);
     const softcap = given.softcap === undefined ? 0 : check.finite('softcap', given.softcap);
@@ -155,7 +157,7 @@ export class KVCache extends TokenCache<KVTensors> {
       throw expected('softcap', 'a positive number', softcap);
     const operand = operandOf(context, 'queries', queries);
     const logits = given.sinkLogits === undefined ? undefined : this.#sinkLogits(given.sinkLogits);
-    this.assertLive();
+    assertLive(this);
     const dense = denseOf(operand, { rows: batchOf(layer), dim: headDim });
     if (dense.heads % kvHeads !== 0) {
       const what = `a multiple of kvHeads, ${kvHeads},`;
@@ -181,8 +183,8 @@ export class KVCache extends TokenCache<KVTensors> {
   store(options: StoreTokenOptions): void {
     const keys = ['key', 'keyOffset', 'value', 'valueOffset', 'position', 'row'] as const;
     const given = { ...check.options('options', options, keys) };
-    const { layer } = this;
-    this.assertCan('store', ['round']);
+    const layer = layerOf(this);
+    layer.assertCan('store', ['round']);
     const [keyPlane, valuePlane] = layer.spec.planes;
     const tensors = [
       this.#tokenIn('key', given.key, given.keyOffset ?? 0, keyPlane),
@@ -203,7 +205,8 @@ export class KVCache extends TokenCache<KVTensors> {
   /** Where all that a row can attend lies, in position order, a begun write included. */
   pageTable(row = 0): PageTableEntry[] {
     const [held, end] = this.#locatable(row);
-    return sinksAnd(this.layer.spec, held.floor, end)
+    return layerOf(this)
+      .spec.retention.sinksAnd(held.floor, end)
       .flatMap((range) => held.extentsIn(range.start, range.end))
       .map((extent) => ({
         ...this.#locationOf(extent),
@@ -215,20 +218,19 @@ export class KVCache extends TokenCache<KVTensors> {
   /** Makes the next `tokens` positions of every row private and locatable, for an engine to write. */
   beginWrite(tokens: number): void {
     check.integer('tokens', tokens, 1);
-    this.assertCan('begin a write', ['round']);
-    beginWrite(this.layer, tokens);
+    layerOf(this).assertCan('begin a write', ['round']);
+    beginWrite(layerOf(this), tokens);
   }
 
   /** Advances the fill over the positions of `beginWrite`, all of which must have been written. */
   commitWrite(): void {
-    this.assertLive();
-    commitWrite(this.layer);
+    commitWrite(layerOf(this));
   }
 
   #sinkLogits(given: unknown): Operand {
     const bare = Array.isArray(given) || types.isFloat32Array(given);
     const operand = operandOf(
-      this.context,
+      layerOf(this).context,
       'sinkLogits',
       bare ? { data: given, shape: [given.length] } : given,
     );
@@ -237,7 +239,8 @@ export class KVCache extends TokenCache<KVTensors> {
   }
 
   #tokenIn(name: string, value: unknown, byteOffset: unknown, { heads, dim }: Plane): Dense {
-    const { block, byteLength, dtype } = checkTensor(this.context, name, value);
+    const tensor = checkTensor(layerOf(this).context, name, value);
+    const { byteLength, dtype } = tensor;
     if (dtype === 'i32') throw expected(`the dtype of ${name}`, 'a float type', dtype);
     const bytes = heads * dim * bytesOf(dtype);
     const offset = check.signedInteger(`${name}Offset`, byteOffset);
@@ -249,7 +252,7 @@ export class KVCache extends TokenCache<KVTensors> {
       throw expected(`${name}Offset`, `a multiple of ${bytesOf(dtype)} bytes`, offset);
     }
     return {
-      source: block as Block,
+      source: tensor[BLOCK] as Block,
       offset,
       dtype,
       layout: 'BTHD',
@@ -270,16 +273,16 @@ export class KVCache extends TokenCache<KVTensors> {
 
   /** A row, and the end of its positions with those of a begun write. */
   #locatable(index: number): [Row, number] {
-    this.assertCan('locate', [...MID_STEP, 'write']);
-    const { rows, activity } = this.layer;
+    layerOf(this).assertCan('locate', [...OPEN_ENDED, 'write']);
+    const { rows, activity } = layerOf(this);
     const row = rows[check.index('row', index, rows.length)];
     return [row, row.length + (activity.kind === 'write' ? activity.columns : 0)];
   }
 
   #locationOf({ page: { block, shape }, slot }: Extent): TokenLocation {
-    this.layer.pin(block);
+    layerOf(this).pin(block);
     return {
-      buffer: DeviceBuffer.of(this.context, block.slab),
+      buffer: DeviceBuffer.of(layerOf(this).context, block.slab),
       keyOffset: block.offset + shape.offsetOf(0, slot),
       valueOffset: block.offset + shape.offsetOf(1, slot),
     };

@@ -1,40 +1,49 @@
 import { contextOf, type Device } from '../device/device';
-import { MAX_WIDTH } from '../device/dtype';
-import { expected } from '../util/errors';
+import { Lifetime } from '../device/handle';
+import { checkWidths, type Description } from '../models/description';
 import { Layer } from '../sequence/layer';
-import { geometryOf, type LayerSpec } from '../sequence/spec';
-import { Cache } from './cache';
+import { geometryOf } from '../sequence/spec';
+import { Stack } from '../sequence/stack';
+import { Cache, SPAWN, stackOf } from './cache';
 
-/** A cache of one layer. A new kind only has to name its planes. */
+/** @internal */
+export const DESCRIPTION = Symbol('description');
+
+/** A cache of one layer. */
 export abstract class LayerCache extends Cache {
-  /** @internal */
-  readonly layer: Layer;
-  /** @internal The constructor's options, checked and with their defaults. They are plain JSON. */
-  readonly options: object;
+  readonly #description: Description;
 
   /** @internal */
-  constructor(device: Device, spec: LayerSpec, options: object) {
-    for (const { name, heads, dim } of spec.planes) {
-      if (heads * dim <= MAX_WIDTH) continue;
-      throw expected(name, 'at most 2^28 values a token', heads * dim, 'ERR_OUT_OF_RANGE');
-    }
+  constructor(device: Device, description: Description) {
+    const { spec, options } = description;
+    checkWidths(spec);
     const layer = new Layer(contextOf(device), spec);
-    super(device, [layer], geometryOf(spec), layer);
-    this.layer = layer;
-    this.options = options;
+    const stack = new Stack([layer], geometryOf(spec));
+    super(device, stack, new Lifetime(layer.context, 'cache', layer));
+    this.#description = description;
     Object.defineProperties(this, readOnly(options));
+  }
+
+  /** @internal */
+  get [DESCRIPTION](): Description {
+    return this.#description;
   }
 
   /** Names the kind of cache, such as `kv:full` or `kv:mla:target:dsa`. */
   signature(): string {
-    return this.layer.spec.signature;
+    return this.#description.spec.signature;
   }
 
   /** @internal */
-  spawn(): this {
+  [SPAWN](): this {
     const Kind = this.constructor as new (device: Device, options: object) => this;
-    return new Kind(this.device, this.options);
+    return new Kind(this.device, this.#description.options);
   }
+}
+
+/** @internal The one layer of a cache. Throws if it, or its device, can no longer be used. */
+export function layerOf(cache: LayerCache): Layer {
+  return stackOf(cache).layers[0];
 }
 
 function readOnly(values: object): PropertyDescriptorMap {

@@ -1,35 +1,19 @@
 // What has to hold in every layer of a cache before any of them moves.
 
+import type { Layer } from '../sequence/layer';
 import * as check from '../util/check';
 import { MetalKVError } from '../util/errors';
-import type { Layer } from '../sequence/layer';
-import { canResume } from '../sequence/spec';
 import { perRow } from './arguments';
 
 /** A number for every row, or one for each. */
 type PerRow = number | number[];
-
-export function assertSameOffsets(layers: readonly Layer[], action: string): void {
-  const first = layers[0].rows;
-  const odd = layers.findIndex(
-    ({ rows }) =>
-      rows.length !== first.length || rows.some((row, i) => row.length !== first[i].length),
-  );
-  if (odd < 0) return;
-  const offsets = ({ rows }: Layer): string => `[${rows.map((row) => row.length).join(', ')}]`;
-  throw new MetalKVError(
-    'ERR_STATE',
-    `Cannot ${action} while layer 0 stands at ${offsets(layers[0])} and layer ${odd} at ` +
-      `${offsets(layers[odd])}; finish the step, or rewind`,
-  );
-}
 
 /** Each layer's position for each row, or null if one cannot go back to it. */
 export function rewindTargets(layers: readonly Layer[], position: PerRow): number[][] | null {
   const targets = layers.map(({ rows }) => perRow('position', position, rows.length));
   const possible = layers.every(({ spec, rows }, layer) =>
     rows.length > 0
-      ? rows.every((row, i) => canResume(spec, row, targets[layer][i]))
+      ? rows.every((row, i) => spec.retention.canResume(row, targets[layer][i]))
       : [position].flat().every((at) => at === 0),
   );
   return possible ? targets : null;
@@ -43,7 +27,7 @@ export function rollbackTargets(layers: readonly Layer[], keep: PerRow): number[
       const row = rows[i];
       const drafted = row.length - row.roundStart;
       const position = row.roundStart + check.index('keep', count, drafted + 1);
-      if (!spec.recurrent || canResume(spec, row, position)) return position;
+      if (spec.retention.canResume(row, position)) return position;
       throw new MetalKVError(
         'ERR_STATE',
         `Cannot keep ${count} tokens: a recurrent layer has no state at position ${position}. ` +

@@ -1,32 +1,19 @@
-import * as check from '../util/check';
 import { contextOf, type Device } from '../device/device';
-import { FLOAT_TYPES, type FloatType, MAX_WIDTH, Plane } from '../device/dtype';
+import { type FloatType, MAX_WIDTH } from '../device/dtype';
+import { assertLive } from '../device/handle';
 import { denseOf, type Input, operandOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import type { Tensor } from '../device/tensor';
+import { describeMLA, type MLACacheOptions } from '../models/mla';
+import { tokenBytes } from '../sequence/spec';
+import { replaceWith } from '../sequence/write';
+import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import { FULL_ATTENTION, type LayerSpec, tokenBytes } from '../sequence/spec';
-import { planAppend } from '../sequence/write';
-import { Transaction } from '../memory/transaction';
-import { checkMaxTokens } from './arguments';
+import { append, appendAndFetch, type AppendInput, tensorsOf } from './append';
+import type { Fetched, FetchOptions } from './fetch';
+import { DESCRIPTION, layerOf } from './layer-cache';
 import { batchOf, runQuery } from './query';
-import { type AppendInput, type Fetched, type FetchOptions, TokenCache } from './token-cache';
-
-/** The geometry of an `MLACache`. */
-export interface MLACacheOptions {
-  /** Values in one token's latent. */
-  kvLoraRank: number;
-  /** Values in one token's RoPE key. */
-  ropeHeadDim: number;
-  /** Set for DeepSeek sparse attention, which keeps an index key of `headDim` values a token. */
-  dsa?: { readonly headDim: number } | null;
-  /** `'mtp'` for a multi-token-prediction layer, which has no index key. Default `'target'`. */
-  role?: 'target' | 'mtp';
-  /** Default `'f32'`. */
-  dtype?: FloatType;
-  /** The most tokens that a row may have. */
-  maxTokens?: number;
-}
+import { TokenCache } from './token-cache';
 
 /** What an `MLACache` fetches. */
 export interface MLATensors {
@@ -74,27 +61,23 @@ export class MLACache extends TokenCache<MLATensors> {
   declare readonly dtype: FloatType;
   /** The most tokens that a row may have, if the constructor set that. */
   declare readonly maxTokens: number | undefined;
-  /** @internal */
-  protected override readonly absent: readonly string[];
 
   /** Each option reads back as a property. */
   constructor(device: Device, options: MLACacheOptions) {
     contextOf(device);
-    const [spec, geometry] = checkOptions(options);
-    super(device, spec, geometry);
-    this.absent = this.dsa ? [] : ['dsa'];
+    super(device, describeMLA(options));
   }
 
   /** The `byteLength` of `batch` rows of `tokens` each. It needs no device. */
   static projectedByteLength(geometry: MLACacheOptions, batch: number, tokens: number): number {
-    const [spec] = checkOptions(geometry instanceof MLACache ? geometry.options : geometry);
+    const { spec } = geometry instanceof MLACache ? geometry[DESCRIPTION] : describeMLA(geometry);
     const count = check.integer('batch', batch) * check.integer('tokens', tokens);
     return check.safeSize(`${batch} rows of ${tokens} tokens`, count * tokenBytes(spec));
   }
 
   /** Adds `[batch, tokens, size]` of each to every row. `dsa` is given exactly if the cache has it. */
   append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null): void {
-    this.appendPlanes(this.#inputs(latent, rope, dsa));
+    append(this, this.#inputs(latent, rope, dsa));
   }
 
   /** `append`, then `fetch`. If either fails, neither happens. */
@@ -104,25 +87,19 @@ export class MLACache extends TokenCache<MLATensors> {
     dsa?: AppendInput | null,
     options?: FetchOptions<MLATensors>,
   ): Fetched<MLATensors> {
-    return this.appendAndFetchPlanes(this.#inputs(latent, rope, dsa), options);
+    return appendAndFetch(this, this.#inputs(latent, rope, dsa), options);
   }
 
   /** Replaces all rows by those of the inputs, which hold exactly `offset` tokens each. */
   restoreCompressedState(latent: Input, rope: Input, dsa: Input | null, offset: number): void {
-    const { layer } = this;
     check.integer('offset', offset);
-    const tensors = this.tensorsOf(this.#inputs(latent, rope, dsa), 0);
-    const { rows: batchSize, columns } = tensors[0];
+    const tensors = tensorsOf(layerOf(this), this.#inputs(latent, rope, dsa), 0);
+    const { columns } = tensors[0];
     if (columns !== offset) {
       throw expected('offset', `${columns}, the tokens in latent,`, offset, 'ERR_SHAPE_MISMATCH');
     }
-    this.assertCan('restore');
-    layer.assertCanHold(batchSize);
-    Transaction.run((tx) => {
-      const rows = Array.from({ length: batchSize }, () => layer.newRow());
-      planAppend(layer, rows, tensors, tx);
-      tx.onCommit(() => layer.replaceRows(rows));
-    });
+    layerOf(this).assertCan('restore');
+    replaceWith(layerOf(this), tensors);
   }
 
   /**
@@ -131,14 +108,15 @@ export class MLACache extends TokenCache<MLATensors> {
    * the value projection. Per-head keys and values are never made.
    */
   attend(queryLatent: Input, queryRope: Input, options: MLAAttendOptions): Tensor {
-    const { context, layer } = this;
+    const layer = layerOf(this);
+    const { context } = layer;
     const given = check.options('options', options, ['scale', 'indices', 'out']);
     const scale = check.finite('scale', given.scale);
     const latentOperand = operandOf(context, 'queryLatent', queryLatent);
     const ropeOperand = operandOf(context, 'queryRope', queryRope);
     const picks =
       given.indices === undefined ? undefined : operandOf(context, 'indices', given.indices, 'i32');
-    this.assertLive();
+    assertLive(this);
     const latent = denseOf(latentOperand, { rows: batchOf(layer), dim: this.kvLoraRank });
     const { rows, columns, heads } = latent;
     const rope = denseOf(ropeOperand, { rows, columns, heads, dim: this.ropeHeadDim });
@@ -167,11 +145,13 @@ export class MLACache extends TokenCache<MLATensors> {
    * `[batch, n, k]`, best first, with ties to the earlier position and -1 where unused.
    */
   selectTopK(indexQueries: Input, headWeights: Input, k: number): Tensor {
-    const { context, layer, dsa } = this;
+    const layer = layerOf(this);
+    const { context } = layer;
+    const { dsa } = this;
     check.integer('k', k, 1, MAX_WIDTH);
     const queryOperand = operandOf(context, 'indexQueries', indexQueries);
     const weightOperand = operandOf(context, 'headWeights', headWeights);
-    this.assertLive();
+    assertLive(this);
     if (!dsa) throw new MetalKVError('ERR_UNSUPPORTED', 'selectTopK() needs a cache made with dsa');
     const queries = denseOf(queryOperand, { rows: batchOf(layer), dim: dsa.headDim });
     const { rows, columns, heads } = queries;
@@ -187,7 +167,7 @@ export class MLACache extends TokenCache<MLATensors> {
   }
 
   #inputs(latent: unknown, rope: unknown, dsa: unknown): unknown[] {
-    this.assertLive();
+    assertLive(this);
     if ((dsa !== undefined && dsa !== null) === Boolean(this.dsa)) return [latent, rope, dsa];
     const message = this.dsa
       ? 'This cache was made with dsa, so it needs the index key too'
@@ -205,30 +185,4 @@ export class MLACache extends TokenCache<MLATensors> {
     if (bad === undefined) return indices;
     throw expected('indices', `-1 or positions below ${offset}`, bad, 'ERR_OUT_OF_RANGE');
   }
-}
-
-function checkOptions(options: unknown): [LayerSpec, MLACacheOptions] {
-  const keys = ['kvLoraRank', 'ropeHeadDim', 'dsa', 'role', 'dtype', 'maxTokens'] as const;
-  const given = check.options('options', options, keys);
-  const kvLoraRank = check.integer('kvLoraRank', given.kvLoraRank, 1);
-  const ropeHeadDim = check.integer('ropeHeadDim', given.ropeHeadDim, 1);
-  const role = check.oneOf('role', given.role ?? 'target', ['target', 'mtp']);
-  const dtype = check.oneOf('dtype', given.dtype ?? 'f32', FLOAT_TYPES);
-  const maxTokens = checkMaxTokens(given.maxTokens);
-  const planes = [
-    new Plane('latent', dtype, 1, kvLoraRank),
-    new Plane('rope', dtype, 1, ropeHeadDim),
-  ];
-  let dsa: { headDim: number } | undefined;
-  if (given.dsa !== undefined && given.dsa !== null) {
-    if (role === 'mtp') throw expected('dsa', "nothing with the role 'mtp'", given.dsa);
-    const { headDim } = check.options('dsa', given.dsa, ['headDim']);
-    dsa = Object.freeze({ headDim: check.integer('dsa.headDim', headDim, 1) });
-    planes.push(new Plane('dsa', dtype, 1, dsa.headDim));
-  }
-  const signature = `kv:mla:${role}${dsa ? ':dsa' : ''}`;
-  return [
-    { ...FULL_ATTENTION, signature, planes, maxTokens: maxTokens ?? Infinity },
-    { kvLoraRank, ropeHeadDim, dsa, role, dtype, maxTokens },
-  ];
 }

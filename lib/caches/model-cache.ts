@@ -1,8 +1,10 @@
-import * as check from '../util/check';
-import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../models/layers';
 import { contextOf, type Device } from '../device/device';
+import { LIFETIME, Lifetime } from '../device/handle';
+import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../models/layers';
+import { Stack } from '../sequence/stack';
+import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import { Cache, checkCache } from './cache';
+import { Cache, checkCache, SPAWN, stackOf } from './cache';
 import { KVCache } from './kv-cache';
 import { MLACache } from './mla-cache';
 import { RecurrentCache } from './recurrent-cache';
@@ -28,15 +30,15 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
   /** Takes over `layers`, which must be on one device and in no other model. */
   constructor(layers: readonly Layer[]) {
     const own = checkLayers(layers) as Layer[];
-    const lines = own.map((layer) => layer.geometry.replaceAll('\n', '; '));
-    const geometry = [`a model of ${own.length} layers`, ...lines].join('\n');
-    // Each layer is a handle of its own, and is collected by itself.
-    super(
-      own[0].device,
-      own.flatMap((layer) => layer.leaves),
-      geometry,
-      { release() {} },
+    const stacks = own.map(stackOf);
+    const lines = stacks.map(({ geometry }) => geometry.replaceAll('\n', '; '));
+    const stack = new Stack(
+      stacks.flatMap((each) => each.layers),
+      [`a model of ${own.length} layers`, ...lines].join('\n'),
     );
+    // Each layer is a handle of its own, and is collected by itself.
+    const lifetimes = own.map((layer) => layer[LIFETIME]);
+    super(own[0].device, stack, new Lifetime(stack.context, 'cache', { release() {} }, lifetimes));
     this.layers = Object.freeze(own);
     for (const layer of own) owned.add(layer);
   }
@@ -59,7 +61,7 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     contextOf(device);
     const layers: (KVCache | MLACache | RecurrentCache)[] = [];
     try {
-      for (const plan of layersFromConfig(config, options)) layers.push(layerOf(device, plan));
+      for (const plan of layersFromConfig(config, options)) layers.push(cacheFor(device, plan));
       return new ModelCache(layers);
     } catch (error) {
       for (const layer of layers) layer.dispose();
@@ -79,18 +81,12 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
   }
 
   /** @internal */
-  spawn(): this {
-    return new ModelCache(this.layers.map((layer) => layer.spawn())) as this;
-  }
-
-  /** @internal */
-  override assertLive(name?: string): void {
-    super.assertLive(name);
-    for (const layer of this.layers) layer.assertLive('a layer of the model');
+  [SPAWN](): this {
+    return new ModelCache(this.layers.map((layer) => layer[SPAWN]())) as this;
   }
 }
 
-function layerOf(device: Device, plan: LayerPlan): KVCache | MLACache | RecurrentCache {
+function cacheFor(device: Device, plan: LayerPlan): KVCache | MLACache | RecurrentCache {
   switch (plan.kind) {
     case 'kv':
       return new KVCache(device, plan.options);
@@ -106,7 +102,7 @@ function checkLayers(layers: unknown): Cache[] {
   if (caches.length === 0) throw expected('layers', 'at least one cache', layers);
   const seen = new Set<Cache>();
   caches.forEach((cache, i) => {
-    caches[0].context.assertSame(`layers[${i}]`, cache.context);
+    stackOf(caches[0]).context.assertSame(`layers[${i}]`, stackOf(cache).context);
     if (owned.has(cache) || seen.has(cache)) {
       throw new MetalKVError('ERR_INVALID_ARGUMENT', `layers[${i}] is already a layer of a model`);
     }

@@ -5,13 +5,13 @@ import type { View } from '../device/driver';
 import { bytesOf, MAX_HEAD_DIM, MAX_WIDTH, type TensorType } from '../device/dtype';
 import { checkOutput, denseOf, operandOf } from '../device/input';
 import type { Dense } from '../device/packet';
-import { Tensor } from '../device/tensor';
-import { expected, MetalKVError } from '../util/errors';
+import { BLOCK, Tensor } from '../device/tensor';
+import type { Block } from '../memory/slab';
+import { OPEN_ENDED } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
 import { viewOf } from '../sequence/view';
+import { expected, MetalKVError } from '../util/errors';
 import { roundUp } from '../util/numbers';
-import type { Block } from '../memory/slab';
-import { MID_STEP } from './cache';
 
 export interface Query {
   /** The first is the queries, whose rows and columns the result shares. */
@@ -26,7 +26,7 @@ export interface Query {
 
 /** The batch size that queries must have. */
 export function batchOf(layer: Layer): number {
-  layer.assertCan('attend', MID_STEP);
+  layer.assertCan('attend', OPEN_ENDED);
   if (layer.rows.length > 0) return layer.rows.length;
   throw new MetalKVError('ERR_STATE', 'The cache is empty: append first');
 }
@@ -48,7 +48,7 @@ export function runQuery(layer: Layer, query: Query): Tensor {
     query.out === undefined
       ? undefined
       : checkOutput(context, 'out', query.out, shape, [query.dtype]);
-  if (given && query.inputs.some((input) => input?.source === given.block)) {
+  if (given && query.inputs.some((input) => input?.source === given[BLOCK])) {
     throw new MetalKVError('ERR_INVALID_ARGUMENT', 'The tensor given as out is also an input');
   }
 

@@ -1,24 +1,16 @@
 import { types } from 'node:util';
-import * as check from '../util/check';
 import { contextOf, type Device } from '../device/device';
-import { FLOAT_TYPES, type FloatType, Plane } from '../device/dtype';
+import type { FloatType } from '../device/dtype';
 import { flatDenseOf, type Operand, operandOf } from '../device/input';
-import { checkShape, elementCount, owning, type OwnsTensors, Tensor } from '../device/tensor';
-import { expected, MetalKVError } from '../util/errors';
-import { FULL_ATTENTION } from '../sequence/spec';
-import { update } from '../sequence/write';
+import { owning, type OwnsTensors, Tensor } from '../device/tensor';
 import { Transaction } from '../memory/transaction';
-import { MID_STEP } from './cache';
-import { LayerCache } from './layer-cache';
-import type { AppendInput } from './token-cache';
-
-/** The geometry of a `RecurrentCache`. */
-export interface RecurrentCacheOptions {
-  /** The shape of each of a row's states, without the batch axis. */
-  shapes: readonly (readonly number[])[];
-  /** One type for all states, or one for each. Default `'f32'`. */
-  dtype?: FloatType | readonly FloatType[];
-}
+import { describeRecurrent, type RecurrentCacheOptions } from '../models/recurrent';
+import { OPEN_ENDED } from '../sequence/activity';
+import { update } from '../sequence/write';
+import * as check from '../util/check';
+import { expected, MetalKVError } from '../util/errors';
+import type { AppendInput } from './append';
+import { LayerCache, layerOf } from './layer-cache';
 
 /** The states part of the way through an update. */
 export interface Intermediate {
@@ -60,25 +52,7 @@ export class RecurrentCache extends LayerCache {
   /** Each option reads back as a property. */
   constructor(device: Device, options: RecurrentCacheOptions) {
     contextOf(device);
-    const given = check.options('options', options, ['shapes', 'dtype']);
-    const dtype = check.oneOrList('dtype', given.dtype ?? 'f32', (name, value) =>
-      check.oneOf(name, value, FLOAT_TYPES),
-    );
-    const shapes = Object.freeze(
-      check.list('shapes', given.shapes, checkShape).map((s) => Object.freeze(s)),
-    );
-    if (shapes.length === 0 || shapes.some((shape) => shape.includes(0))) {
-      throw expected('shapes', 'at least one shape, and no size of 0', given.shapes);
-    }
-    if (Array.isArray(dtype) && dtype.length !== shapes.length) {
-      throw expected('dtype', `one type, or ${shapes.length}`, dtype);
-    }
-    const dtypeOf = (i: number): FloatType => (Array.isArray(dtype) ? dtype[i] : dtype);
-    const planes = shapes.map(
-      (shape, i) => new Plane(`state[${shape.join(',')}]`, dtypeOf(i), 1, elementCount(shape)),
-    );
-    const spec = { ...FULL_ATTENTION, signature: 'recurrent', planes, window: 1, recurrent: true };
-    super(device, spec, { shapes, dtype: Object.freeze(dtype) });
+    super(device, describeRecurrent(options));
   }
 
   /** Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. */
@@ -99,10 +73,11 @@ export class RecurrentCache extends LayerCache {
     }
     const operands = this.#operands('states', states);
     steps.push({ columns: tokens, operands });
-    this.assertCan('update', MID_STEP);
-    const rows = this.layer.rows.length || operands[0].shape[0] || 1;
+    const layer = layerOf(this);
+    layer.assertCan('update', OPEN_ENDED);
+    const rows = layer.rows.length || operands[0].shape[0] || 1;
     update(
-      this.layer,
+      layer,
       steps.map((step) => ({
         columns: step.columns,
         tensors: step.operands.map((operand, i) =>
@@ -114,8 +89,10 @@ export class RecurrentCache extends LayerCache {
 
   /** Copies of the current states. Throws `ERR_STATE` if no row has seen a token. */
   fetch(): RecurrentStates {
-    const { context, layer, shapes } = this;
-    this.assertCan('fetch', MID_STEP);
+    const layer = layerOf(this);
+    const { context } = layer;
+    const { shapes } = this;
+    layer.assertCan('fetch', OPEN_ENDED);
     if (layer.offset === 0)
       throw new MetalKVError('ERR_STATE', 'The cache is empty: there is no state to fetch');
     const states: Tensor[] = [];
@@ -142,7 +119,8 @@ export class RecurrentCache extends LayerCache {
   }
 
   #operands(name: string, states: unknown): Operand[] {
-    const { context, shapes, layer } = this;
+    const { context, rows } = layerOf(this);
+    const { shapes } = this;
     if (!Array.isArray(states))
       throw expected(name, 'an array with an input for each shape', states);
     if (states.length !== shapes.length) {
@@ -156,7 +134,7 @@ export class RecurrentCache extends LayerCache {
     return shapes.map((shape, i) => {
       const data: unknown = states[i];
       const input = types.isFloat32Array(data)
-        ? { data, shape: [layer.rows.length || 1, ...shape] }
+        ? { data, shape: [rows.length || 1, ...shape] }
         : data;
       return operandOf(context, `${name}[${i}]`, input);
     });

@@ -1,9 +1,10 @@
-import * as check from '../util/check';
 import { checkOwn } from '../device/context';
-import { Handle } from '../device/handle';
-import { expected, MetalKVError } from '../util/errors';
+import { assertLive, Handle, LIFETIME, Lifetime } from '../device/handle';
 import { Image } from '../sequence/image';
-import { isWindowed } from '../sequence/spec';
+import * as check from '../util/check';
+import { expected, MetalKVError } from '../util/errors';
+
+const IMAGE = Symbol('image');
 
 /**
  * Positions `[start, end)` of a cache, which no later write can change. It shares the cache's pages
@@ -21,12 +22,12 @@ export class Snapshot extends Handle {
   readonly start: number;
   /** The cache's offset when it was taken. */
   readonly end: number;
-  /** @internal */
-  readonly image: Image;
+  readonly #image: Image;
 
   private constructor(image: Image) {
-    super(checkOwn(image?.context, 'Snapshot', 'cache.snapshot()'), 'snapshot', image);
-    this.image = image;
+    const context = checkOwn(image?.context, 'Snapshot', 'cache.snapshot()');
+    super(new Lifetime(context, 'snapshot', image));
+    this.#image = image;
     this.start = image.start;
     this.end = image.end;
   }
@@ -36,10 +37,15 @@ export class Snapshot extends Handle {
     return new Snapshot(image);
   }
 
+  /** @internal */
+  get [IMAGE](): Image {
+    return this.#image;
+  }
+
   /** Every page that it holds, whole, whether or not others hold it too. */
   get byteLength(): number {
-    this.assertLive();
-    return this.image.byteLength;
+    assertLive(this);
+    return this.#image.byteLength;
   }
 
   /**
@@ -47,15 +53,16 @@ export class Snapshot extends Handle {
    * and recurrent state stay with the second part.
    */
   split(at: number): [Snapshot | null, Snapshot | null] {
-    this.assertLive();
-    const { image, start, end } = this;
+    assertLive(this);
+    const image = this.#image;
+    const { start, end } = image;
     if (check.signedInteger('at', at) <= start || at >= end) {
-      this.disown();
+      this[LIFETIME].disown();
       return at <= start ? [null, new Snapshot(image)] : [new Snapshot(image), null];
     }
     assertOneRow('split', image);
     const before = image.derive(start, at, (layer) =>
-      isWindowed(layer.spec) ? layer.empty() : layer.slice(start, at),
+      layer.isCheckpoint ? layer.empty() : layer.slice(start, at),
     );
     const after = image.derive(at, end, (layer) => layer.slice(at, end));
     this.dispose();
@@ -87,8 +94,8 @@ export class Snapshot extends Handle {
 /** @internal */
 export function imageOf(name: string, snapshot: unknown): Image {
   if (!(snapshot instanceof Snapshot)) throw expected(name, 'a Snapshot or null', snapshot);
-  snapshot.assertLive(name);
-  return snapshot.image;
+  assertLive(snapshot, name);
+  return snapshot[IMAGE];
 }
 
 /** @internal */

@@ -1,7 +1,6 @@
 // What a command is, and how its arguments are read.
 
 import { parseArgs } from 'node:util';
-
 import { messageOf } from '../util/errors';
 import { formatRows, type Row } from './format';
 

@@ -1,6 +1,6 @@
+import { Block, type Slab } from '../memory/slab';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import { Block, type Slab } from '../memory/slab';
 import type { Context } from './context';
 import { rawBytes } from './driver';
 

@@ -1,7 +1,7 @@
 import { totalmem } from 'node:os';
-import { MetalKVError } from '../util/errors';
 import { Pool } from '../memory/pool';
 import { bufferBelow } from '../memory/slab';
+import { MetalKVError } from '../util/errors';
 import { loadAddon } from './addon';
 import { Driver, fromAddon } from './driver';
 

@@ -41,6 +41,7 @@ export interface DeviceStats {
   commandBuffers: number;
 }
 
+const CONTEXT = Symbol('context');
 const MIN_MEMORY_LIMIT = 65536;
 
 /** A backend and its memory. It owns every tensor, cache and snapshot that is made on it. */
@@ -49,11 +50,10 @@ export class Device {
   readonly backend: Backend;
   /** The GPU's name, or the CPU's instruction set. */
   readonly name: string;
-  /** @internal */
-  readonly context: Context;
+  readonly #context: Context;
 
   private constructor(context: Context) {
-    this.context = checkOwn(context, 'Device', 'openDevice()');
+    this.#context = checkOwn(context, 'Device', 'openDevice()');
     this.backend = context.backend;
     this.name = context.name;
   }
@@ -70,9 +70,14 @@ export class Device {
     return new Device(context);
   }
 
+  /** @internal */
+  get [CONTEXT](): Context {
+    return this.#context;
+  }
+
   /** Whether it has been disposed. */
   get disposed(): boolean {
-    return this.context.driver.closed;
+    return this.#context.driver.closed;
   }
 
   /** For `metalkv_get_api` in `metal_kv.h`. */
@@ -129,7 +134,7 @@ export class Device {
 
   /** Frees all of its memory, which disposes everything that was made on it. */
   dispose(): void {
-    this.context.driver.close();
+    this.#context.driver.close();
   }
 
   /** `dispose`, for `using`. */
@@ -139,16 +144,16 @@ export class Device {
 
   /** Unlike `contextOf`, this works after a failure. */
   #openContext(): Context {
-    if (this.disposed) this.context.driver.assertUsable();
-    return this.context;
+    if (this.disposed) this.#context.driver.assertUsable();
+    return this.#context;
   }
 }
 
 /** The context of a usable device. */
 export function contextOf(device: unknown): Context {
   if (!(device instanceof Device)) throw expected('device', 'a Device from openDevice()', device);
-  device.context.driver.assertUsable();
-  return device.context;
+  device[CONTEXT].driver.assertUsable();
+  return device[CONTEXT];
 }
 
 /**

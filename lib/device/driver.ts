@@ -1,5 +1,5 @@
-import { type ErrorCode, messageOf, MetalKVError } from '../util/errors';
 import type { Backing, BlockCopy } from '../memory/pool';
+import { type ErrorCode, messageOf, MetalKVError } from '../util/errors';
 import type { Addon, HostArray, NativeHandle } from './addon';
 import { type Plane, type TensorType, TYPE_CODES } from './dtype';
 import { type ByteRange, type Dense, Packet, type RowExtents } from './packet';

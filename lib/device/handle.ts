@@ -1,50 +1,86 @@
 import { MetalKVError } from '../util/errors';
 import type { Context, Resource } from './context';
 
-/** Something that holds device memory until `dispose()`, or the end of its `using` block. */
-export abstract class Handle {
-  /** @internal */
-  readonly context: Context;
-  #resource: Resource | undefined;
-  readonly #noun: string;
+/**
+ * @internal What a handle hides is in private fields, and other modules reach it through symbols
+ * like this one. So users neither print it nor overwrite it, whatever their subclasses are named.
+ */
+export const LIFETIME = Symbol('lifetime');
 
-  /** @internal `resource` must not refer to the handle, or neither could ever be collected. */
-  constructor(context: Context, noun: string, resource: Resource) {
-    this.context = context;
-    this.#noun = noun;
+/** @internal Owns a handle's resource, and releases it if the handle is collected undisposed. */
+export class Lifetime {
+  #resource: Resource | undefined;
+
+  /** `resource` must not refer to the handle, or neither could ever be collected. */
+  constructor(
+    readonly context: Context,
+    private readonly noun: string,
+    resource: Resource,
+    /** The lifetimes of a model's layers, without which it cannot be used. */
+    private readonly layers: readonly Lifetime[] = [],
+  ) {
     this.#resource = resource;
     context.watch(this, resource);
   }
 
+  get ended(): boolean {
+    return !this.#resource || this.context.driver.closed;
+  }
+
+  end(): void {
+    const resource = this.#resource;
+    this.disown();
+    if (!this.context.driver.closed) resource?.release();
+  }
+
+  /** Ends it without releasing what it holds. */
+  disown(): void {
+    this.#resource = undefined;
+    this.context.unwatch(this);
+  }
+
+  /** `name` is the argument that the handle came as, if it did. */
+  assertLive(name?: string): void {
+    if (!this.#resource) {
+      const given = name ? ` given as ${name}` : '';
+      throw new MetalKVError('ERR_DISPOSED', `The ${this.noun}${given} is disposed`);
+    }
+    this.context.driver.assertUsable();
+    for (const layer of this.layers) layer.assertLive('a layer of the model');
+  }
+}
+
+/** Something that holds device memory until `dispose()`, or the end of its `using` block. */
+export abstract class Handle {
+  readonly #lifetime: Lifetime;
+
+  /** @internal */
+  constructor(lifetime: Lifetime) {
+    this.#lifetime = lifetime;
+  }
+
+  /** @internal */
+  get [LIFETIME](): Lifetime {
+    return this.#lifetime;
+  }
+
   /** Whether it, or its device, has been disposed. */
   get disposed(): boolean {
-    return !this.#resource || this.context.driver.closed;
+    return this.#lifetime.ended;
   }
 
   /** Frees its memory. Disposing twice is fine; any other use afterwards throws `ERR_DISPOSED`. */
   dispose(): void {
-    const resource = this.#resource;
-    this.disown();
-    if (!this.context.driver.closed) resource?.release();
+    this.#lifetime.end();
   }
 
   /** `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }
+}
 
-  /** @internal Ends the handle without releasing what it holds. */
-  disown(): void {
-    this.#resource = undefined;
-    this.context.unwatch(this);
-  }
-
-  /** @internal `name` is the argument that it came as, if it did. */
-  assertLive(name?: string): void {
-    if (!this.#resource) {
-      const given = name ? ` given as ${name}` : '';
-      throw new MetalKVError('ERR_DISPOSED', `The ${this.#noun}${given} is disposed`);
-    }
-    this.context.driver.assertUsable();
-  }
+/** @internal Throws unless the handle can be used. `name` is the argument that it came as. */
+export function assertLive(handle: Handle, name?: string): void {
+  handle[LIFETIME].assertLive(name);
 }

@@ -1,15 +1,16 @@
 // What the caches take as inputs, and the checks that turn one into a tensor of a known shape.
 
 import { types } from 'node:util';
+import type { Block } from '../memory/slab';
 import * as check from '../util/check';
 import { expected, MetalKVError, show } from '../util/errors';
-import type { Block } from '../memory/slab';
 import type { HostArray } from './addon';
 import type { Context } from './context';
 import { LAYOUTS, type Layout, MAX_POSITION, MAX_WIDTH, type TensorType } from './dtype';
+import { assertLive, LIFETIME } from './handle';
 import { assertAttached, encode, type HostData, hostValues } from './host-data';
 import type { Dense } from './packet';
-import { checkLength, checkShape, Tensor } from './tensor';
+import { BLOCK, checkLength, checkShape, Tensor } from './tensor';
 
 /** Values on the host, with their shape. They are not needed after the call returns. */
 export interface HostInput {
@@ -47,8 +48,8 @@ const INPUT_KEYS = ['data', 'shape', 'dtype', 'layout'] as const;
 
 export function checkTensor(context: Context, name: string, value: unknown): Tensor {
   if (!(value instanceof Tensor)) throw expected(name, 'a Tensor', value);
-  value.assertLive(name);
-  context.assertSame(name, value.context);
+  assertLive(value, name);
+  context.assertSame(name, value[LIFETIME].context);
   return value;
 }
 
@@ -135,8 +136,8 @@ export function denseOf(operand: Operand, want: Sizes): Dense {
 /** Checked again, since a getter on a later argument may have disposed or detached it. */
 function sourceOf({ name, source, shape }: Operand): Block | HostArray {
   if (source instanceof Tensor) {
-    source.assertLive(name);
-    return source.block ?? new Uint8Array(0);
+    assertLive(source, name);
+    return source[BLOCK] ?? new Uint8Array(0);
   }
   assertAttached(name, source);
   checkLength(name, source.length, shape);

@@ -1,8 +1,8 @@
 // The check that a device passes before it is used. Shaders are compiled on the user's machine, by
 // a compiler and for a GPU that they may never have met.
 
-import { MetalKVError } from '../util/errors';
 import { Page, PageShape } from '../memory/page';
+import { MetalKVError } from '../util/errors';
 import type { Context } from './context';
 import { Plane } from './dtype';
 import type { Dense } from './packet';

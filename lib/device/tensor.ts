@@ -1,10 +1,10 @@
+import { type Block, bufferAbove } from '../memory/slab';
 import * as check from '../util/check';
 import { expected, hasCode, MetalKVError, show } from '../util/errors';
-import { type Block, bufferAbove } from '../memory/slab';
 import { checkOwn, type Context } from './context';
 import type { Transfer } from './driver';
 import { bytesOf, type TensorType } from './dtype';
-import { Handle } from './handle';
+import { assertLive, Handle, LIFETIME, Lifetime } from './handle';
 import {
   type HostData,
   type HostTarget,
@@ -13,6 +13,9 @@ import {
   hostValues,
   newHostArray,
 } from './host-data';
+
+/** @internal */
+export const BLOCK = Symbol('block');
 
 export function elementCount(shape: readonly number[]): number {
   return shape.includes(0) ? 0 : shape.reduce((count, size) => count * size, 1);
@@ -48,15 +51,15 @@ export class Tensor extends Handle {
   readonly dtype: TensorType;
   /** The number of its elements. */
   readonly size: number;
-  /** @internal Null if it has no elements. */
-  readonly block: Block | null;
+  readonly #block: Block | null;
 
   private constructor(context: Context, shape: number[], dtype: TensorType, block: Block | null) {
-    super(checkOwn(context, 'Tensor', 'device.tensor()'), 'tensor', releaser(context, block));
+    checkOwn(context, 'Tensor', 'device.tensor()');
+    super(new Lifetime(context, 'tensor', releaser(context, block)));
     this.shape = Object.freeze(shape);
     this.dtype = dtype;
     this.size = elementCount(shape);
-    this.block = block;
+    this.#block = block;
   }
 
   /** @internal Its contents are undefined until written. */
@@ -70,7 +73,7 @@ export class Tensor extends Handle {
   static upload(context: Context, values: HostValues, shape: number[]): Tensor {
     const tensor = Tensor.allocate(context, shape, values.dtype);
     try {
-      if (tensor.block) context.driver.upload(tensor.#transfer(tensor.block, values));
+      if (tensor.#block) context.driver.upload(tensor.#transfer(tensor.#block, values));
     } catch (error) {
       tensor.dispose();
       throw error;
@@ -86,6 +89,11 @@ export class Tensor extends Handle {
     return new Tensor(context, shape, dtype, block);
   }
 
+  /** @internal Null if it has no elements. */
+  get [BLOCK](): Block | null {
+    return this.#block;
+  }
+
   /** The size of its elements together. */
   get byteLength(): number {
     return this.size * bytesOf(this.dtype);
@@ -94,22 +102,22 @@ export class Tensor extends Handle {
   /** Replaces its contents, in order with queued work. Floats are converted to its dtype. */
   write(data: HostData): void {
     const values = hostValues('data', data, this.dtype);
-    this.assertLive();
+    assertLive(this);
     checkLength('data', values.array.length, this.shape);
-    if (this.block) this.context.driver.upload(this.#transfer(this.block, values));
+    if (this.#block) this[LIFETIME].context.driver.upload(this.#transfer(this.#block, values));
   }
 
   /** Its values as f32. Blocks until the work that writes them has run. */
   toFloat32Array(): Float32Array {
-    this.assertLive();
+    assertLive(this);
     return this.#asFloats(this.readInto(this.#newArray()));
   }
 
   /** Fills an array of exactly its size, and returns it. Blocks like `toFloat32Array`. */
   readInto<T extends HostTarget>(target: T): T {
-    this.assertLive();
+    assertLive(this);
     const host = hostTarget(target, this.dtype, this.size);
-    if (this.block) this.context.driver.download(this.#transfer(this.block, host));
+    if (this.#block) this[LIFETIME].context.driver.download(this.#transfer(this.#block, host));
     return target;
   }
 
@@ -121,11 +129,11 @@ export class Tensor extends Handle {
   /** Like `readInto`, without blocking the event loop. */
   read<T extends HostTarget>(target: T): Promise<T>;
   async read(target?: HostTarget): Promise<HostTarget> {
-    this.assertLive();
+    assertLive(this);
     if (target === undefined) return this.#asFloats(await this.read(this.#newArray()));
-    const { driver, pool } = this.context;
+    const { driver, pool } = this[LIFETIME].context;
     const host = hostTarget(target, this.dtype, this.size);
-    if (!this.block || driver.tryDownload(this.#transfer(this.block, host))) return target;
+    if (!this.#block || driver.tryDownload(this.#transfer(this.#block, host))) return target;
 
     let copy: Block;
     try {
@@ -137,7 +145,7 @@ export class Tensor extends Handle {
     }
     try {
       const bytes = this.byteLength;
-      driver.copy([{ source: this.block, sourceOffset: 0, target: copy, targetOffset: 0, bytes }]);
+      driver.copy([{ source: this.#block, sourceOffset: 0, target: copy, targetOffset: 0, bytes }]);
       await driver.downloadAsync(this.#transfer(copy, host));
     } finally {
       if (!driver.closed) pool.free(copy);

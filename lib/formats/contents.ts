@@ -1,6 +1,6 @@
 // What every file format does with a cache: captures its rows to save them, and builds it anew.
 
-import type { Cache } from '../caches/cache';
+import { type Cache, stackOf } from '../caches/cache';
 import { HiddenCache } from '../caches/hidden-cache';
 import { KVCache } from '../caches/kv-cache';
 import type { LayerCache } from '../caches/layer-cache';
@@ -8,11 +8,11 @@ import { MLACache } from '../caches/mla-cache';
 import { ModelCache } from '../caches/model-cache';
 import { RecurrentCache } from '../caches/recurrent-cache';
 import type { Device } from '../device/device';
-import { expected } from '../util/errors';
-import { LayerImage } from '../sequence/image';
-import { type LayerSpec, piecesOf, sinksAnd } from '../sequence/spec';
+import { assertLive } from '../device/handle';
 import type { Range } from '../memory/page';
-import { Transaction } from '../memory/transaction';
+import type { Fill } from '../sequence/row';
+import type { LayerSpec } from '../sequence/spec';
+import { expected } from '../util/errors';
 
 /** The names that files give to the kinds of layer. */
 export const KINDS = { kv: KVCache, mla: MLACache, hidden: HiddenCache, recurrent: RecurrentCache };
@@ -34,14 +34,8 @@ export interface Blueprint {
   readonly options: object;
 }
 
-/** The positions that a row holds: its sinks, and those from `oldest` up to `length`. */
-export interface Fill {
-  readonly length: number;
-  readonly oldest: number;
-}
-
 export function heldBy(spec: LayerSpec, { length, oldest }: Fill): Range[] {
-  return sinksAnd(spec, oldest, length);
+  return spec.retention.sinksAnd(oldest, length);
 }
 
 export function kindOf(layer: LayerCache): Kind {
@@ -54,7 +48,7 @@ export function treeOf(cache: Cache, depth = 0): Tree<LayerCache> {
   return (cache as ModelCache).layers.map((layer) => treeOf(layer, depth + 1));
 }
 
-/** `change` also gets the leaf's number, counted depth first as `Cache.leaves` does. */
+/** `change` also gets the leaf's number, counted depth first as a `Stack` has its layers. */
 export function mapTree<From, To>(
   tree: Tree<From>,
   change: (leaf: From, index: number) => To,
@@ -85,14 +79,14 @@ export function checkLayerCount(count: number): void {
   throw expected('the number of layers', `at most ${MAX_LAYERS}`, count, 'ERR_OUT_OF_RANGE');
 }
 
-export function planeCount({ leaves }: Cache): number {
-  return leaves.reduce((sum, { spec }) => sum + spec.planes.length, 0);
+export function planeCount(cache: Cache): number {
+  return stackOf(cache).layers.reduce((sum, { spec }) => sum + spec.planes.length, 0);
 }
 
 /** Throws unless a file can hold the cache as it is now. */
 export function assertSavable(cache: Cache): void {
-  cache.assertAligned('save');
-  checkLayerCount(cache.leaves.length);
+  stackOf(cache).assertAligned('save');
+  checkLayerCount(stackOf(cache).layers.length);
   checkRowCount(planeCount(cache), cache.batchSize);
 }
 
@@ -100,19 +94,6 @@ export function assertSavable(cache: Cache): void {
 export function construct(device: Device, tree: Tree<Blueprint>): Cache {
   if (Array.isArray(tree)) return new ModelCache(tree.map((node) => construct(device, node)));
   return new KINDS[tree.kind](device, tree.options as never);
-}
-
-/** All that the cache holds now, with the slack of its rings. The caller releases the images. */
-export function captureRows(cache: Cache): LayerImage[] {
-  return Transaction.run((tx) =>
-    cache.leaves.map((layer) => {
-      const image = LayerImage.bare(layer);
-      for (const row of layer.rows) {
-        image.planPieces(piecesOf(row, heldBy(layer.spec, row)), row.length, row.oldest, tx);
-      }
-      return image;
-    }),
-  );
 }
 
 /**
@@ -125,11 +106,9 @@ export async function populate(
   write: () => Promise<void>,
 ): Promise<void> {
   try {
-    cache.leaves.forEach((layer, i) => layer.replaceRows(fills[i].map(() => layer.newRow())));
-    await write();
-    cache.assertLive();
-    cache.leaves.forEach(({ rows }, i) => {
-      rows.forEach((row, r) => row.moveTo(fills[i][r].length, fills[i][r].oldest));
+    await stackOf(cache).populate(fills, async () => {
+      await write();
+      assertLive(cache);
     });
   } catch (error) {
     cache.dispose();

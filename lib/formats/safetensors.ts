@@ -1,7 +1,7 @@
 // The safetensors container: a u64 length, that much JSON, then the tensors' bytes with no gaps.
 
-import * as check from '../util/check';
 import type { FloatType } from '../device/dtype';
+import * as check from '../util/check';
 import { expected, MetalKVError, show } from '../util/errors';
 import { roundUp } from '../util/numbers';
 import { checkingHeader, readExactly, refusal, type Source } from './source';

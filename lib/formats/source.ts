@@ -2,7 +2,6 @@
 
 import type { Readable } from 'node:stream';
 import { types } from 'node:util';
-
 import { expected, messageOf, MetalKVError } from '../util/errors';
 import type { InputFile } from '../util/io/file';
 

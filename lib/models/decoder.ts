@@ -1,5 +1,5 @@
-import * as check from '../util/check';
 import type { FloatType } from '../device/dtype';
+import * as check from '../util/check';
 import { expected, MetalKVError, show } from '../util/errors';
 import { type Family, familyOf, modelTypes } from './families';
 import { checkFields, type Fields, parseConfig } from './parse';

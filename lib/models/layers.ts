@@ -1,10 +1,5 @@
 // From a Hugging Face config.json to the options of each layer's cache. It needs no device.
 
-import { checkMaxTokens } from '../caches/arguments';
-import { checkKVOptions, type KVCacheOptions } from '../caches/kv-options';
-import type { MLACacheOptions } from '../caches/mla-cache';
-import type { RecurrentCacheOptions } from '../caches/recurrent-cache';
-import * as check from '../util/check';
 import {
   FLOAT_TYPES,
   type FloatType,
@@ -14,9 +9,15 @@ import {
   STORAGE_TYPES,
   type StorageType,
 } from '../device/dtype';
+import type { LayerSpec } from '../sequence/spec';
+import * as check from '../util/check';
 import { expected } from '../util/errors';
 import { Decoder } from './decoder';
+import { checkMaxTokens } from './description';
+import { describeKV, type KVCacheOptions } from './kv';
+import { describeMLA, type MLACacheOptions } from './mla';
 import { indexedLayers, windowIsOn } from './patterns';
+import { describeRecurrent, type RecurrentCacheOptions } from './recurrent';
 import type { Settings } from './settings';
 
 /** How `ModelCache.fromConfig` stores a model's attention layers. Recurrent state is not affected. */
@@ -42,6 +43,12 @@ export type LayerPlan =
   | { kind: 'kv'; options: KVCacheOptions }
   | { kind: 'mla'; options: MLACacheOptions }
   | { kind: 'recurrent'; options: RecurrentCacheOptions };
+
+const DESCRIBERS = { kv: describeKV, mla: describeMLA, recurrent: describeRecurrent };
+
+export function specOf({ kind, options }: LayerPlan): LayerSpec {
+  return DESCRIBERS[kind](options).spec;
+}
 
 /** A plan for each layer of the model. `config` is a config.json: parsed, as text or as bytes. */
 export function layersFromConfig(config: unknown, options?: FromConfigOptions): LayerPlan[] {
@@ -86,7 +93,7 @@ function kvOptions(decoder: Decoder, given: FromConfigOptions, sliding: boolean)
     options.scaleDtype ??= decoder.dtype;
   }
   if (sliding) options.window = windowOf(settings);
-  checkKVOptions(options);
+  describeKV(options);
   return options;
 }
 

@@ -1,14 +1,14 @@
-import { type Cache, checkCache } from '../caches/cache';
-import * as check from '../util/check';
+import { type Cache, checkCache, stackOf } from '../caches/cache';
 import type { Context, Resource } from '../device/context';
 import { contextOf, type Device } from '../device/device';
-import { Handle } from '../device/handle';
+import { assertLive, Handle, LIFETIME, Lifetime } from '../device/handle';
+import { restoreChain } from '../sequence/restore';
+import type { Stack } from '../sequence/stack';
+import * as check from '../util/check';
 import { expected } from '../util/errors';
-import { restoreChain } from '../sequence/image';
-import { IDLE } from '../sequence/layer';
+import type { PrefixMatch, Prompt } from './prompt';
 import { checkStore, type PrefixStore, type StoreStats } from './stores/prefix-store';
-import { openTier } from './stores/store-tier';
-import type { PrefixMatch, Prompt, Tier } from './tier';
+import { StoreTier } from './stores/store-tier';
 import { checkTokens, type Tokens } from './tokens';
 import { PrefixTree } from './tree';
 
@@ -66,7 +66,7 @@ export class PrefixCache extends Handle {
   /** As given to the constructor. */
   readonly namespace: string;
   readonly #tree: PrefixTree;
-  readonly #tier: Tier | undefined;
+  readonly #tier: StoreTier | undefined;
   readonly #totals = { hits: 0, misses: 0, tokensReused: 0 };
 
   /** One can serve caches of several geometries, which never share an entry. */
@@ -76,9 +76,10 @@ export class PrefixCache extends Handle {
     const maxBytes = check.integer('maxBytes', given.maxBytes);
     const namespace = check.string('namespace', given.namespace);
     if (namespace === '') throw expected('namespace', "the model's identity", namespace);
-    const tier = given.store === undefined ? undefined : openTier(context, checkStore(given.store));
+    const tier =
+      given.store === undefined ? undefined : new StoreTier(context, checkStore(given.store));
     const tree = new PrefixTree();
-    super(context, 'prefix cache', enlist(context, tree, tier));
+    super(new Lifetime(context, 'prefix cache', enlist(context, tree, tier)));
     this.device = device;
     this.maxBytes = maxBytes;
     this.namespace = namespace;
@@ -92,16 +93,17 @@ export class PrefixCache extends Handle {
    */
   async restore(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<number> {
     const request = this.#request(cache, tokens, options);
-    assertSingleRow(cache);
-    cache.assertCan('restore a prefix');
-    for (const layer of cache.leaves) layer.activity = { kind: 'restore' };
+    const { stack } = request;
+    assertSingleRow(stack);
+    stack.assertCan('restore a prefix');
+    const unlock = stack.lock();
     try {
       await this.#load(request);
-      this.assertLive();
-      cache.assertLive();
+      assertLive(this);
+      assertLive(cache);
       return this.#restoreFromTree(request);
     } finally {
-      for (const layer of cache.leaves) layer.activity = IDLE;
+      unlock();
       this.#enforceLimit();
     }
   }
@@ -112,16 +114,16 @@ export class PrefixCache extends Handle {
    */
   // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
   async insert(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<void> {
-    const { key, prompt } = this.#request(cache, tokens, options);
-    assertSingleRow(cache);
-    cache.assertAligned('insert a prefix');
+    const { stack, key, prompt } = this.#request(cache, tokens, options);
+    assertSingleRow(stack);
+    stack.assertAligned('insert a prefix');
     const { offset } = cache;
     if (prompt.tokens.length < offset) {
       const what = `at least ${offset}, the cache's offset,`;
       throw expected('the length of tokens', what, prompt.tokens.length, 'ERR_SHAPE_MISMATCH');
     }
     if (offset === 0) return;
-    const image = cache.capture(0);
+    const image = stack.capture(0);
     // One that could never fit would only push all the others out.
     if (image.byteLength <= this.maxBytes) this.#tree.insert(key, prompt.tokens, image);
     if (this.#tier)
@@ -132,9 +134,9 @@ export class PrefixCache extends Handle {
 
   /** What `restore` would find, changing nothing. A checkpoint pays at `matched`, if that is more. */
   async match(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<PrefixMatch> {
-    const { key, prompt, limit } = this.#request(cache, tokens, options);
+    const { stack, key, prompt, limit } = this.#request(cache, tokens, options);
     const { matched, reusable } = this.#tree.lookUp(key, prompt.tokens, limit);
-    const stored = await this.#tier?.match(cache, prompt, limit);
+    const stored = await this.#tier?.match(stack, prompt, limit);
     return {
       matched: Math.max(matched, stored?.matched ?? 0),
       reusable: Math.max(reusable, stored?.reusable ?? 0),
@@ -143,7 +145,7 @@ export class PrefixCache extends Handle {
 
   /** Running totals, and what it holds now. */
   stats(): PrefixStats {
-    this.assertLive();
+    assertLive(this);
     const { bytes, entries, evictions } = this.#tree;
     const stats = { ...this.#totals, bytes, entries, evictions };
     return this.#tier ? { ...stats, store: this.#tier.stats() } : stats;
@@ -151,7 +153,7 @@ export class PrefixCache extends Handle {
 
   /** Resolves when all that has been inserted is in the store, or has been dropped. `dispose` drops. */
   async flush(): Promise<void> {
-    this.assertLive();
+    assertLive(this);
     await this.#tier?.flush();
   }
 
@@ -159,30 +161,30 @@ export class PrefixCache extends Handle {
     const given = check.options('options', options, ['salt']).salt;
     const salt = given === undefined ? undefined : check.string('salt', given);
     const prompt = { namespace: this.namespace, salt, tokens: checkTokens(tokens) };
-    this.assertLive();
-    this.context.assertSame('cache', checkCache('cache', cache).context);
-    const bound = cache.leaves.reduce((least, layer) => Math.min(least, layer.bound), Infinity);
+    assertLive(this);
+    const stack = stackOf(checkCache('cache', cache));
+    this[LIFETIME].context.assertSame('cache', stack.context);
     // A geometry has no NUL in it, so no two pairs give one key.
-    const key = salt === undefined ? cache.geometry : `${cache.geometry}\0${salt}`;
-    return { cache, prompt, key, limit: Math.min(prompt.tokens.length - 1, bound) };
+    const key = salt === undefined ? stack.geometry : `${stack.geometry}\0${salt}`;
+    return { stack, prompt, key, limit: Math.min(prompt.tokens.length - 1, stack.bound) };
   }
 
   /** Brings into the tree what the tier has beyond it. */
-  async #load({ cache, prompt, key, limit }: Request): Promise<void> {
+  async #load({ stack, prompt, key, limit }: Request): Promise<void> {
     if (!this.#tier) return;
     const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
     if (reusable >= limit) return;
     const unpin = this.#tree.pin(path);
-    const image = await this.#tier.load(cache, prompt, reusable, limit).finally(unpin);
-    if (!image || this.context.driver.closed) return;
+    const image = await this.#tier.load(stack, prompt, reusable, limit).finally(unpin);
+    if (!image || stack.context.driver.closed) return;
     if (!this.disposed) this.#tree.insert(key, prompt.tokens, image);
     image.release();
   }
 
-  #restoreFromTree({ cache, prompt, key, limit }: Request): number {
+  #restoreFromTree({ stack, prompt, key, limit }: Request): number {
     const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
     if (reusable === 0) {
-      for (const layer of cache.leaves) layer.rewind([0]);
+      for (const layer of stack.layers) layer.rewind([0]);
       this.#totals.misses++;
       return 0;
     }
@@ -190,7 +192,7 @@ export class PrefixCache extends Handle {
     const unpin = this.#tree.pin(path);
     try {
       restoreChain(
-        cache.leaves,
+        stack.layers,
         path.map((node) => node.image),
         reusable,
       );
@@ -209,7 +211,7 @@ export class PrefixCache extends Handle {
 }
 
 interface Request {
-  cache: Cache;
+  stack: Stack;
   prompt: Prompt;
   /** Names the tree of the cache's geometry and the salt. */
   key: string;
@@ -218,7 +220,7 @@ interface Request {
 }
 
 /** Offers the tree's memory to the device until the result is released. */
-function enlist({ pool }: Context, tree: PrefixTree, tier: Tier | undefined): Resource {
+function enlist({ pool }: Context, tree: PrefixTree, tier: StoreTier | undefined): Resource {
   pool.reclaimers.add(tree);
   return {
     release() {
@@ -229,8 +231,8 @@ function enlist({ pool }: Context, tree: PrefixTree, tier: Tier | undefined): Re
   };
 }
 
-function assertSingleRow({ leaves }: Cache): void {
-  const batch = leaves.find(({ rows }) => rows.length > 1);
+function assertSingleRow({ layers }: Stack): void {
+  const batch = layers.find(({ rows }) => rows.length > 1);
   if (batch)
     throw expected('the rows of cache', '1 (use extractRow and mergeRows)', batch.rows.length);
 }

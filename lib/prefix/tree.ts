@@ -1,7 +1,6 @@
-import type { Image, LayerImage } from '../sequence/image';
-import { isWindowed } from '../sequence/spec';
 import type { Page } from '../memory/page';
 import type { Reclaimer } from '../memory/pool';
+import type { Image, LayerImage } from '../sequence/image';
 
 /** An edge of the tree with the node at its end. A root has no tokens and no image. */
 class Node {
@@ -36,16 +35,16 @@ export interface Lookup {
 }
 
 const canResume = (image: Image, position: number): boolean =>
-  image.layers.every((layer) => !isWindowed(layer.spec) || layer.canResume(position));
+  image.layers.every((layer) => !layer.isCheckpoint || layer.canResume(position));
 
 const windowsOf = (image: Image): LayerImage[] =>
-  image.layers.filter(({ spec }) => isWindowed(spec));
+  image.layers.filter((layer) => layer.isCheckpoint);
 
 /** `[start, end)` of an image. Windows are of no use unless every layer has its own. */
 function slice(image: Image, start: number, end: number): Image {
   const resumable = canResume(image, end);
   return image.derive(start, end, (layer) =>
-    isWindowed(layer.spec) && !resumable ? layer.empty() : layer.slice(start, end),
+    layer.isCheckpoint && !resumable ? layer.empty() : layer.slice(start, end),
   );
 }
 
@@ -171,8 +170,8 @@ export class PrefixTree implements Reclaimer {
   private addCheckpoint(node: Node, source: Image): void {
     const { start, end, layers } = node.image;
     if (canResume(node.image, end) || !canResume(source, end)) return;
-    layers.forEach(({ spec }, i) => {
-      if (isWindowed(spec)) layers[i] = source.layers[i].slice(start, end);
+    layers.forEach((layer, i) => {
+      if (layer.isCheckpoint) layers[i] = source.layers[i].slice(start, end);
     });
     this.count(windowsOf(node.image), 1);
     this.byAge.add(node.checkpoint);

@@ -1,7 +1,7 @@
 import { copyTokens, type Extent, Page, type PageShape, type Range } from '../memory/page';
 import type { Pool } from '../memory/pool';
-import { type Piece, Row } from './row';
 import type { Transaction } from '../memory/transaction';
+import { type RowRange, Row } from './row';
 
 /**
  * A row of one page with a buffer to itself, which is never shared and never moves. Positions past
@@ -38,9 +38,9 @@ export class ContiguousRow extends Row {
 
   planOverwrite(): void {}
 
-  planAssign(pieces: readonly Piece[], tx: Transaction): void {
-    if (pieces.length > 0) this.planPage(tx);
-    for (const { row, start, end } of pieces) {
+  planAssign(ranges: readonly RowRange[], tx: Transaction): void {
+    if (ranges.length > 0) this.planPage(tx);
+    for (const { row, start, end } of ranges) {
       if (row === this) continue;
       tx.onCommit(() =>
         copyTokens(this.pool, row.extentsIn(start, end), this.extentsIn(start, end)),
@@ -56,7 +56,7 @@ export class ContiguousRow extends Row {
     tx.onCommit(() => (this.page = page));
   }
 
-  trim(): void {}
+  protected trim(): void {}
 
   release(): void {
     if (this.page) this.pool.free(this.page.block);

@@ -2,19 +2,11 @@
 
 import type { Context, Resource } from '../device/context';
 import type { Page } from '../memory/page';
-import { PagedRow } from './paged-row';
-import type { Piece, Row } from './row';
 import type { PageSupply } from '../memory/supply';
 import { Transaction } from '../memory/transaction';
-import type { Layer } from './layer';
-import {
-  canResume,
-  isWindowed,
-  type LayerSpec,
-  oldestAfterRewind,
-  piecesOf,
-  sinksAnd,
-} from './spec';
+import { PagedRow } from './paged-row';
+import { rangesOf, type Row, type RowRange } from './row';
+import type { LayerSpec } from './spec';
 
 /**
  * One layer's share of an image. With full attention its rows have the image's range. With a window
@@ -28,30 +20,43 @@ export class LayerImage {
     private readonly supply: PageSupply,
   ) {}
 
-  static bare(layer: Layer): LayerImage {
-    return new LayerImage(layer.spec, layer.snapshotSupply);
+  /** Whether it holds a window or a state, and not a range. */
+  get isCheckpoint(): boolean {
+    return this.spec.retention.needsCheckpoints;
   }
 
-  /** `[start, end)` of each of `rows`, as they are when this step commits. `end` may be `Infinity`. */
-  static plan(
-    layer: Layer,
-    rows: readonly Row[],
-    start: number,
-    end: number,
-    tx: Transaction,
-  ): LayerImage {
-    const image = LayerImage.bare(layer);
-    for (const row of rows) image.planRow(row, start, end === Infinity ? row.length : end, tx);
-    return image;
+  /** Adds `[start, end)` of each of `rows`, as they are at the commit. `end` may be `Infinity`. */
+  planRows(rows: readonly Row[], start: number, end: number, tx: Transaction): this {
+    for (const row of rows) this.planRow(row, start, end === Infinity ? row.length : end, tx);
+    return this;
   }
 
-  /** Adds a row of `pieces`. */
-  planPieces(pieces: readonly Piece[], length: number, oldest: number, tx: Transaction): PagedRow {
-    const row = new PagedRow(this.supply, this.spec.sinks);
+  /** Adds all that each of `rows` holds, with the slack of its window. */
+  planHeld(rows: readonly Row[], tx: Transaction): this {
+    for (const row of rows) {
+      const held = this.spec.retention.sinksAnd(row.oldest, row.length);
+      this.planRanges(rangesOf(row, held), row.length, row.oldest, tx);
+    }
+    return this;
+  }
+
+  /** Adds a row that is made of `ranges`. */
+  planRanges(ranges: readonly RowRange[], length: number, oldest: number, tx: Transaction): void {
+    const row = new PagedRow(this.supply, this.spec.retention.sinks);
     row.moveTo(length, oldest);
-    row.planAssign(pieces, tx);
+    row.planAssign(ranges, tx);
     this.rows.push(row);
-    return row;
+  }
+
+  /** Starts over with one empty row, for an upload to fill. */
+  beginUpload(): void {
+    this.release();
+    Transaction.run((tx) => this.planRanges([], 0, 0, tx));
+  }
+
+  /** Keeps of what was uploaded only what is needed to go on from `end`. */
+  endUpload(end: number): void {
+    this.rows[0].moveTo(end, this.spec.retention.oldestNeededAt(end));
   }
 
   /** `[start, end)` of its one row. Bare if that needs a window that it does not have. */
@@ -63,7 +68,7 @@ export class LayerImage {
 
   /** Whether a cache can go on from `position`, given all the ranges before this one. */
   canResume(position: number): boolean {
-    return this.rows.length > 0 && canResume(this.spec, this.rows[0], position);
+    return this.rows.length > 0 && this.spec.retention.canResume(this.rows[0], position);
   }
 
   /** Its pages, each as often as an extent lies on it. */
@@ -80,10 +85,10 @@ export class LayerImage {
   }
 
   private planRow(row: Row, start: number, end: number, tx: Transaction): void {
-    const { spec } = this;
-    const oldest = end <= spec.sinks ? 0 : Math.max(end - spec.window, row.floor);
-    const ranges = sinksAnd(spec, oldest, end, isWindowed(spec) ? 0 : start);
-    this.planPieces(piecesOf(row, ranges), end, oldest, tx);
+    const { retention } = this.spec;
+    const oldest = end <= retention.sinks ? 0 : Math.max(retention.oldestNeededAt(end), row.floor);
+    const kept = retention.sinksAnd(oldest, end, this.isCheckpoint ? 0 : start);
+    this.planRanges(rangesOf(row, kept), end, oldest, tx);
   }
 }
 
@@ -121,9 +126,9 @@ export class Image implements Resource {
   static concat(chain: readonly Image[]): Image {
     const last = chain[chain.length - 1];
     return last.derive(chain[0].start, last.end, (layer, i) => {
-      if (isWindowed(layer.spec)) return layer.slice(last.start, last.end);
+      if (layer.isCheckpoint) return layer.slice(last.start, last.end);
       const joined = layer.empty();
-      Transaction.run((tx) => joined.planPieces(chainPieces(chain, i, last.end), last.end, 0, tx));
+      Transaction.run((tx) => joined.planRanges(chainRanges(chain, i, last.end), last.end, 0, tx));
       return joined;
     });
   }
@@ -133,93 +138,11 @@ export class Image implements Resource {
   }
 }
 
-function chainPieces(chain: readonly Image[], layer: number, target: number): Piece[] {
+/** What one layer has in each of adjacent one-row images, up to `target`. */
+export function chainRanges(chain: readonly Image[], layer: number, target: number): RowRange[] {
   return chain.map(({ start, end, layers }) => ({
     row: layers[layer].rows[0],
     start,
     end: Math.min(end, target),
   }));
-}
-
-interface Contents {
-  pieces: Piece[];
-  oldest: number;
-}
-
-/** What `row` holds once the window at `target` is the image's, or null if that is not there. */
-function windowAt(
-  image: Image,
-  index: number,
-  row: Row | undefined,
-  target: number,
-): Contents | null {
-  const part = image.layers[index];
-  const { spec } = part;
-  const saved = part.rows.at(0);
-  if (!saved) return null;
-  if (part.canResume(target)) {
-    const oldest = oldestAfterRewind(spec, saved, target);
-    return { pieces: piecesOf(saved, sinksAnd(spec, oldest, target)), oldest };
-  }
-  // The window reaches back past what was saved, into positions that the row keeps.
-  const oldest = Math.max(target - spec.window, spec.sinks);
-  if (spec.recurrent || saved.oldest > image.start) return null;
-  if (!row || row.length < image.start || row.oldest > oldest) return null;
-  const pieces = [
-    { row: saved, start: 0, end: spec.sinks },
-    { row, start: oldest, end: saved.oldest },
-    { row: saved, start: saved.oldest, end: target },
-  ];
-  return { pieces: pieces.filter(({ start, end }) => start < end), oldest };
-}
-
-function contentsAt(
-  layer: Layer,
-  chain: readonly Image[],
-  index: number,
-  target: number,
-): Contents | null {
-  const row = layer.rows.at(0);
-  if (isWindowed(layer.spec)) return windowAt(chain[chain.length - 1], index, row, target);
-  const { start } = chain[0];
-  if (start > (row?.length ?? 0)) return null;
-  const kept = row && start > 0 ? [{ row, start: 0, end: start }] : [];
-  return { pieces: [...kept, ...chainPieces(chain, index, target)], oldest: 0 };
-}
-
-/**
- * Makes each layer one row that is filled to `target` from adjacent one-row images, the last of
- * which reaches it. False, with nothing changed, if a layer could not go on from there.
- */
-export function restoreChain(
-  layers: readonly Layer[],
-  chain: readonly Image[],
-  target: number,
-): boolean {
-  const contents = layers.map((layer, index) => contentsAt(layer, chain, index, target));
-  if (!contents.every((entry) => entry !== null)) return false;
-  Transaction.run((tx) => {
-    layers.forEach((layer, index) => {
-      layer.assertFits(target);
-      const row = layer.rows.at(0) ?? layer.newRow();
-      row.planAssign(contents[index].pieces, tx);
-      tx.onCommit(() => {
-        row.moveTo(target, contents[index].oldest);
-        layer.replaceRows([row]);
-      });
-    });
-  });
-  return true;
-}
-
-/** Replaces each layer's rows by those of an image that starts at 0. */
-export function restoreWhole(layers: readonly Layer[], image: Image): void {
-  Transaction.run((tx) => {
-    layers.forEach((layer, index) => {
-      const saved = image.layers[index].rows;
-      layer.assertCanHold(saved.length);
-      const rows = saved.map((row, i) => layer.planCopy(row, tx, layer.rows.at(i)));
-      tx.onCommit(() => layer.replaceRows(rows));
-    });
-  });
 }

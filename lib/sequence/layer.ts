@@ -1,42 +1,19 @@
 import type { Context, Resource } from '../device/context';
 import { MAX_POSITION } from '../device/dtype';
-import { expected, MetalKVError } from '../util/errors';
-import { ContiguousRow } from './contiguous-row';
-import { countPositions, PageShape } from '../memory/page';
-import { PagedRow } from './paged-row';
-import type { Row } from './row';
+import { PageShape } from '../memory/page';
 import type { Block } from '../memory/slab';
 import { PageSupply } from '../memory/supply';
 import type { Transaction } from '../memory/transaction';
+import { expected, MetalKVError } from '../util/errors';
+import { type ActivityKind, assertAllows, IDLE } from './activity';
+import { ContiguousRow } from './contiguous-row';
+import { LayerImage } from './image';
+import { PagedRow } from './paged-row';
+import { rangesOf, type Row } from './row';
 import type { Schedule } from './schedule';
-import {
-  isWindowed,
-  type LayerSpec,
-  oldestAfterRewind,
-  oldestAt,
-  piecesOf,
-  sinksAnd,
-  tokenBytes,
-} from './spec';
+import { type LayerSpec, tokenBytes } from './spec';
 
 export const MAX_BATCH = 65536;
-
-/** What a layer is in the middle of. `columns` counts those appended so far, or those to commit. */
-export type Activity =
-  | { kind: 'idle' }
-  | { kind: 'prefill'; columns: number }
-  | { kind: 'round' }
-  | { kind: 'write'; columns: number; within: Activity }
-  | { kind: 'restore' };
-
-export const IDLE: Activity = { kind: 'idle' };
-
-const ACTIVITY_NAMES = {
-  prefill: 'a padded prefill; call finalizePrefill() first',
-  round: 'a speculative round; commit it or roll it back first',
-  write: 'a write by the engine; call commitWrite() first',
-  restore: 'a restore from a PrefixCache; await it first',
-};
 
 /**
  * The rows of one layer of any kind: all the state behind a cache. Its methods trust their
@@ -49,7 +26,7 @@ export class Layer implements Resource {
   activity = IDLE;
   schedule: Schedule | null = null;
   /** For the rows of snapshots, which have no share in the quota. */
-  readonly snapshotSupply: PageSupply;
+  private readonly snapshotSupply: PageSupply;
   private readonly supply: PageSupply;
   /** Each of the first `rows` rows is sure of `pages` pages. */
   private quota: { rows: number; pages: number } | null = null;
@@ -59,7 +36,7 @@ export class Layer implements Resource {
     readonly context: Context,
     readonly spec: LayerSpec,
   ) {
-    const shape = new PageShape(spec.planes, spec.recurrent ? 1 : context.pageTokens);
+    const shape = new PageShape(spec.planes, spec.retention.pageTokens(context.pageTokens));
     this.supply = new PageSupply(context.pool, shape);
     this.snapshotSupply = new PageSupply(context.pool, shape);
     this.bound = spec.maxTokens;
@@ -72,19 +49,14 @@ export class Layer implements Resource {
   }
 
   get byteLength(): number {
-    const { spec } = this;
-    const tokensOf = (row: Row): number =>
-      countPositions(
-        spec.recurrent ? row.extentsIn(0, row.length) : sinksAnd(spec, row.oldest, row.length),
-      );
-    return this.rows.reduce((sum, row) => sum + tokensOf(row), 0) * tokenBytes(spec);
+    const { retention } = this.spec;
+    const tokens = this.rows.reduce((sum, row) => sum + retention.tokensHeldBy(row), 0);
+    return tokens * tokenBytes(this.spec);
   }
 
   /** Throws unless the layer is idle, or in the middle of something in `allowed`. */
-  assertCan(action: string, allowed: readonly Activity['kind'][] = []): void {
-    const { kind } = this.activity;
-    if (kind === 'idle' || allowed.includes(kind)) return;
-    throw new MetalKVError('ERR_STATE', `Cannot ${action} during ${ACTIVITY_NAMES[kind]}`);
+  assertCan(action: string, allowed?: readonly ActivityKind[]): void {
+    assertAllows(this.activity, action, allowed);
   }
 
   assertFits(length: number): void {
@@ -104,9 +76,24 @@ export class Layer implements Resource {
     throw new MetalKVError('ERR_STATE', message);
   }
 
+  /** Sets the bound of a new layer, as a file gives it. */
+  limit(bound: number): void {
+    this.bound = bound;
+  }
+
+  /** Whether it needs a token bound, which it lacks, to know the size of a row's buffer. */
+  get lacksBound(): boolean {
+    return this.spec.contiguous && this.contiguousSlots(this.bound) === Infinity;
+  }
+
+  /** An image of this layer with no rows. */
+  bareImage(): LayerImage {
+    return new LayerImage(this.spec, this.snapshotSupply);
+  }
+
   newRow(): Row {
-    const { contiguous, sinks } = this.spec;
-    if (!contiguous) return new PagedRow(this.supply, sinks);
+    const { sinks } = this.spec.retention;
+    if (!this.spec.contiguous) return new PagedRow(this.supply, sinks);
     return new ContiguousRow(this.context.pool, () => this.contiguousShape(this.bound), sinks);
   }
 
@@ -137,7 +124,10 @@ export class Layer implements Resource {
     }
     const quota = this.spec.contiguous
       ? null
-      : { rows: batchSize, pages: this.pagesPerRow(bound, maxChunk) };
+      : {
+          rows: batchSize,
+          pages: this.spec.retention.mostPages(this.supply.shape.slots, bound, maxChunk),
+        };
     if (quota) this.supply.planSpares(quota.rows * quota.pages - this.reusablePages(), tx);
     const rows = quota
       ? Array.from({ length: batchSize }, () => this.newRow())
@@ -178,20 +168,20 @@ export class Layer implements Resource {
 
   rewind(positions: readonly number[]): void {
     this.rows.forEach((row, i) => {
-      row.moveTo(positions[i], oldestAfterRewind(this.spec, row, positions[i]));
+      row.moveTo(positions[i], this.spec.retention.oldestAfterRewind(row, positions[i]));
     });
     this.changed();
   }
 
   /** Makes `target` a copy of `source`, a whole row of a compatible layer or snapshot. */
   planCopy(source: Row, tx: Transaction, target = this.newRow()): Row {
-    const { spec } = this;
+    const { retention } = this.spec;
     const { length } = source;
     this.assertFits(length);
-    const oldest = Math.max(source.oldest, oldestAt(spec, length));
-    const floor = spec.contiguous || spec.recurrent ? oldest : source.floor;
-    target.planAssign(piecesOf(source, sinksAnd(spec, floor, length)), tx);
-    tx.onCommit(() => Object.assign(target, { length, oldest, floor }));
+    const oldest = Math.max(source.oldest, retention.oldestAt(length));
+    const floor = retention.floorOf(oldest, source.floor);
+    target.planAssign(rangesOf(source, retention.sinksAnd(floor, length)), tx);
+    tx.onCommit(() => target.moveTo(length, oldest, floor));
     return target;
   }
 
@@ -208,8 +198,8 @@ export class Layer implements Resource {
   endRound(positions: readonly number[]): void {
     this.activity = IDLE;
     this.rows.forEach((row, i) => {
-      const oldest = oldestAfterRewind(this.spec, row, positions[i]);
-      row.moveTo(positions[i], Math.max(oldest, oldestAt(this.spec, positions[i])));
+      const oldest = this.spec.retention.oldestAfterRewind(row, positions[i]);
+      row.moveTo(positions[i], Math.max(oldest, this.spec.retention.oldestAt(positions[i])));
     });
     this.schedule?.forgetAfter(this.offset);
     this.changed();
@@ -233,14 +223,6 @@ export class Layer implements Resource {
     this.supply.settle(owed);
   }
 
-  private pagesPerRow(bound: number, maxChunk = Math.min(this.spec.window, 512)): number {
-    const { recurrent, sinks, window, slack } = this.spec;
-    if (recurrent) return 1;
-    const pages = (tokens: number): number => Math.ceil(tokens / this.supply.shape.slots);
-    // A window seldom starts at the edge of a page, hence one more.
-    return Math.min(pages(bound), pages(sinks) + pages(window + slack + maxChunk) + 1);
-  }
-
   /** The spares that it would have if it were emptied, at least. */
   private reusablePages(): number {
     const extents = this.rows.flatMap((row) => row.extentsIn(0, Infinity));
@@ -260,10 +242,13 @@ export class Layer implements Resource {
     });
   }
 
+  private contiguousSlots(bound: number): number {
+    return this.spec.retention.ring?.capacity ?? bound;
+  }
+
   private contiguousShape(bound: number): PageShape {
-    const { planes, sinks, window, slack } = this.spec;
-    if (isWindowed(this.spec)) return new PageShape(planes, sinks + window + slack);
-    if (bound !== Infinity) return new PageShape(planes, bound);
+    const slots = this.contiguousSlots(bound);
+    if (slots !== Infinity) return new PageShape(this.spec.planes, slots);
     const message = 'A contiguous cache needs a token bound: give maxTokens, or call initialize()';
     throw new MetalKVError('ERR_STATE', message);
   }

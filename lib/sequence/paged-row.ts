@@ -1,8 +1,8 @@
-import { firstWhere, roundDown, roundUp } from '../util/numbers';
 import { clip, copyTokens, type Extent, type Page, type Range } from '../memory/page';
-import { type Piece, Row } from './row';
 import type { PageSupply } from '../memory/supply';
 import type { Transaction } from '../memory/transaction';
+import { firstWhere, roundDown, roundUp } from '../util/numbers';
+import { type RowRange, Row } from './row';
 
 /**
  * A row of shared, copy-on-write pages. Position p always has slot p % slots, and an extent never
@@ -71,9 +71,9 @@ export class PagedRow extends Row {
     });
   }
 
-  planAssign(pieces: readonly Piece[], tx: Transaction): void {
-    const parts = pieces.map((piece) =>
-      piece.row.sharesPages ? () => share(piece) : this.planCopy(piece, tx),
+  planAssign(ranges: readonly RowRange[], tx: Transaction): void {
+    const parts = ranges.map((range) =>
+      range.row.sharesPages ? () => share(range) : this.planCopy(range, tx),
     );
     tx.onCommit(() => {
       const old = this.extents;
@@ -84,7 +84,7 @@ export class PagedRow extends Row {
     });
   }
 
-  trim(): void {
+  protected trim(): void {
     const { extents, length } = this;
     while (extents.length > 0 && extents[extents.length - 1].end > length) {
       const last = extents.pop() as Extent;
@@ -166,10 +166,10 @@ export class PagedRow extends Row {
     return extents;
   }
 
-  private planCopy(piece: Piece, tx: Transaction): () => Extent[] {
-    const extents = this.layOut([piece], this.supply.take(this.pagesFor([piece]), 0, tx), []);
+  private planCopy(range: RowRange, tx: Transaction): () => Extent[] {
+    const extents = this.layOut([range], this.supply.take(this.pagesFor([range]), 0, tx), []);
     tx.onCommit(() => {
-      copyTokens(this.supply.pool, piece.row.extentsIn(piece.start, piece.end), extents);
+      copyTokens(this.supply.pool, range.row.extentsIn(range.start, range.end), extents);
     });
     return () => extents;
   }
@@ -194,7 +194,7 @@ export class PagedRow extends Row {
   }
 }
 
-function share({ row, start, end }: Piece): Extent[] {
+function share({ row, start, end }: RowRange): Extent[] {
   const extents = row.extentsIn(start, end);
   for (const { page } of extents) page.refs++;
   return extents;

@@ -2,12 +2,22 @@ import type { Extent, Range } from '../memory/page';
 import type { Transaction } from '../memory/transaction';
 
 /** Positions of a row that another row takes over. */
-export interface Piece extends Range {
+export interface RowRange extends Range {
   readonly row: Row;
 }
 
+export function rangesOf(row: Row, ranges: readonly Range[]): RowRange[] {
+  return ranges.map(({ start, end }) => ({ row, start, end }));
+}
+
+/** The positions that a row holds: its sinks, and those from `oldest` up to `length`. */
+export interface Fill {
+  readonly length: number;
+  readonly oldest: number;
+}
+
 /** One sequence. This class has its counters; a subclass knows where its tokens lie. */
-export abstract class Row {
+export abstract class Row implements Fill {
   /** The fill: the position of the next token. */
   length = 0;
   /** Past the sinks, the first position that is held. It does not depend on the page size. */
@@ -39,18 +49,19 @@ export abstract class Row {
   /** Makes a position that the row has writable. */
   abstract planOverwrite(position: number, tx: Transaction): void;
 
-  /** Makes `pieces`, which are in order and may be of this row, its whole contents. */
-  abstract planAssign(pieces: readonly Piece[], tx: Transaction): void;
+  /** Makes `ranges`, which are in order and may be of this row, its whole contents. */
+  abstract planAssign(ranges: readonly RowRange[], tx: Transaction): void;
 
   /** Lets go of what lies past `length`, and between the sinks and `floor`. */
-  abstract trim(): void;
+  protected abstract trim(): void;
 
   abstract release(): void;
 
-  /** Sets the fill and the oldest position, forgetting the last chunk. */
-  moveTo(length: number, oldest: number): void {
+  /** Sets its counters, and lets go of what lies outside them. */
+  moveTo(length: number, oldest: number, floor = oldest): void {
     this.length = length;
-    this.oldest = this.floor = oldest;
+    this.oldest = oldest;
+    this.floor = floor;
     this.trim();
   }
 }

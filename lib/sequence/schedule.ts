@@ -1,8 +1,6 @@
-import { MetalKVError } from '../util/errors';
-import type { Row } from './row';
 import type { Transaction } from '../memory/transaction';
-import { Image, LayerImage } from './image';
-import type { Layer } from './layer';
+import type { LayerImage } from './image';
+import type { Row } from './row';
 
 /** The offsets at which a one-row layer takes snapshots, and those that it has taken. */
 export class Schedule {
@@ -10,6 +8,8 @@ export class Schedule {
   readonly captures: (LayerImage | null)[];
 
   constructor(
+    /** An image of the layer with no rows, which each capture starts from. */
+    private readonly bare: LayerImage,
     private readonly start: number,
     readonly offsets: readonly number[],
   ) {
@@ -27,10 +27,10 @@ export class Schedule {
     );
   }
 
-  /** Captures `row` as it is when this step commits, by when it must be written up to `offset`. */
-  planCapture(layer: Layer, row: Row, offset: number, tx: Transaction): void {
+  /** Captures `row` as it is at the commit, by when it must be written up to `offset`. */
+  planCapture(row: Row, offset: number, tx: Transaction): void {
     const index = this.offsets.indexOf(offset);
-    const image = LayerImage.plan(layer, [row], this.startOf(index), offset, tx);
+    const image = this.bare.empty().planRows([row], this.startOf(index), offset, tx);
     tx.onCommit(() => (this.captures[index] = image));
   }
 
@@ -46,21 +46,4 @@ export class Schedule {
   release(): void {
     this.forgetAfter(-1);
   }
-}
-
-/** Ends the schedule that the layers share. An offset that none of them captured gives null. */
-export function takeScheduled(layers: readonly Layer[], geometry: string): (Image | null)[] {
-  const { schedule, context } = layers[0];
-  if (layers.some((layer) => layer.schedule?.offsets !== schedule?.offsets)) {
-    throw new MetalKVError('ERR_STATE', "The model's layers do not have the same schedule");
-  }
-  const images = schedule?.offsets.map((end, i) => {
-    const captures = layers.map((layer) => layer.schedule?.captures[i]);
-    if (!captures.some(Boolean)) return null;
-    // A recurrent layer that had no state there leaves a bare range, which can still be merged.
-    const parts = captures.map((capture, index) => capture ?? LayerImage.bare(layers[index]));
-    return new Image(context, geometry, schedule.startOf(i), end, parts);
-  });
-  for (const layer of layers) layer.schedule = null;
-  return images ?? [];
 }

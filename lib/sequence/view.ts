@@ -2,11 +2,10 @@
 
 import type { QueryRun, View } from '../device/driver';
 import { newHostArray } from '../device/host-data';
-import { expected, MetalKVError } from '../util/errors';
 import { countPositions, type Range } from '../memory/page';
-import type { Row } from './row';
+import { expected, MetalKVError } from '../util/errors';
 import type { Layer } from './layer';
-import { sinksAnd } from './spec';
+import type { Row } from './row';
 
 /** The counters of a row that decide what can be seen: as they are, or as an append will leave them. */
 export type RowCounters = Pick<Row, 'length' | 'floor' | 'prefillColumns'>;
@@ -44,11 +43,11 @@ export function queryRuns({ activity, rows }: LayerCounters, queries: number): Q
 
 /** The positions that a row's last `count` tokens see. Throws if the ring has dropped some. */
 function visible({ spec }: LayerCounters, row: RowCounters, count: number, start = 0): Range[] {
-  const first = row.length - count - spec.window + 1;
-  if (Math.max(first, spec.sinks, start) >= row.floor)
-    return sinksAnd(spec, first, row.length, start);
-  const most = Math.max(0, row.length - row.floor - spec.window + 1);
-  const why = spec.contiguous
+  const { retention } = spec;
+  const first = retention.firstSeenBy(row.length - count);
+  if (Math.max(first, start) >= row.floor) return retention.sinksAnd(first, row.length, start);
+  const most = Math.max(0, row.length - row.floor - retention.window + 1);
+  const why = retention.ring
     ? 'a wrapped contiguous ring has the windows of at most rewindSlack + 1 tokens'
     : 'a ring has the windows of its slack and of its last chunk';
   throw new MetalKVError(
@@ -82,7 +81,11 @@ export function columnsOf(layer: LayerCounters, queries: number | undefined, sta
   const ranges = rows.map((row, i) =>
     runs
       ? visible(layer, row, Math.max(runs[i].count, 1), start)
-      : sinksAnd(spec, Math.max(row.length - spec.window, row.floor), row.length, start),
+      : spec.retention.sinksAnd(
+          Math.max(spec.retention.oldestNeededAt(row.length), row.floor),
+          row.length,
+          start,
+        ),
   );
   const counts = ranges.map(countPositions);
   const width = counts.reduce((most, count) => Math.max(most, count));
@@ -108,7 +111,7 @@ export function maskOf(layer: Layer, queries: number, window: number): Mask {
         data[line] = 1; // so that a padding query's softmax stays finite
         continue;
       }
-      const seen = sinksAnd(layer.spec, position - window + 1, position + 1);
+      const seen = layer.spec.retention.sinksAnd(position - window + 1, position + 1);
       let column = line + leftPad[row];
       for (const held of ranges[row]) {
         for (const { start, end } of seen) {

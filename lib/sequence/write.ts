@@ -1,23 +1,23 @@
 // Every way in which tokens enter a layer.
 
 import type { Dense, RowExtents } from '../device/packet';
-import { MetalKVError } from '../util/errors';
 import type { Range } from '../memory/page';
-import type { Row } from './row';
 import type { Block } from '../memory/slab';
 import { Transaction } from '../memory/transaction';
+import { MetalKVError } from '../util/errors';
 import type { Layer } from './layer';
-import { isWindowed, oldestAt, sinksAnd } from './spec';
+import type { Row } from './row';
+import type { LayerCounters } from './view';
 
 /** The positions that a write gives the row at `index`, from the input's `column` on. */
-export interface Span extends Range {
+export interface Placement extends Range {
   readonly row: Row;
   readonly index: number;
   readonly column: number;
 }
 
 /** What a row takes of the next `columns` columns: all of them, unless some are its padding. */
-export function spanOf({ activity }: Layer, row: Row, index: number, columns: number): Span {
+function placementOf({ activity }: Layer, row: Row, index: number, columns: number): Placement {
   const start = row.length;
   if (activity.kind !== 'prefill') return { row, index, column: 0, start, end: start + columns };
   const first = Math.max(row.prefillColumns.start - activity.columns, 0);
@@ -25,86 +25,93 @@ export function spanOf({ activity }: Layer, row: Row, index: number, columns: nu
   return { row, index, column: first, start, end: start + Math.max(last - first, 0) };
 }
 
-function oldestAfter({ spec, activity }: Layer, { row, end }: Span): number {
-  // A round keeps all that a rollback may need, unless the write itself overwrites it.
-  if (activity.kind === 'round' && !spec.contiguous) return row.oldest;
-  return Math.max(row.oldest, oldestAt(spec, end));
+function oldestAfter({ spec, activity }: Layer, { row, end }: Placement): number {
+  return spec.retention.oldestAfterWrite(row, end, activity.kind === 'round');
 }
 
 /** The first position that can still be read after the write: a paged ring keeps its last chunk. */
-export function floorAfter(layer: Layer, span: Span): number {
-  const { contiguous, recurrent, window } = layer.spec;
-  const oldest = oldestAfter(layer, span);
-  if (contiguous || recurrent) return oldest;
-  return Math.min(oldest, Math.max(span.row.floor, span.start - window + 1));
+function floorAfter(layer: Layer, placement: Placement): number {
+  const { retention } = layer.spec;
+  const wanted = Math.max(placement.row.floor, placement.start - retention.window + 1);
+  return retention.floorOf(oldestAfter(layer, placement), wanted);
 }
 
-/** Checks the span against the layer's limits, and gets pages for `ranges` of it. */
-function planPages(layer: Layer, span: Span, ranges: readonly Range[], tx: Transaction): void {
-  const { spec, activity } = layer;
-  const { row, index, end } = span;
+/** Checks the placement against the layer's limits, and gets pages for `ranges` of it. */
+function planPages(
+  layer: Layer,
+  placement: Placement,
+  ranges: readonly Range[],
+  tx: Transaction,
+): void {
+  const { activity } = layer;
+  const { ring, slack } = layer.spec.retention;
+  const { row, index, end } = placement;
   layer.assertFits(end);
   const draft = end - row.roundStart;
-  if (activity.kind === 'round' && spec.contiguous && isWindowed(spec) && draft > spec.slack) {
+  if (activity.kind === 'round' && ring && draft > slack) {
     throw new MetalKVError(
       'ERR_CAPACITY',
-      `A draft of ${draft} tokens is longer than this contiguous ring's rewindSlack of ${spec.slack}`,
+      `A draft of ${draft} tokens is longer than this contiguous ring's rewindSlack of ${slack}`,
     );
   }
-  row.planAppend(ranges, floorAfter(layer, span), layer.allowance(index, row), tx);
+  row.planAppend(ranges, floorAfter(layer, placement), layer.allowance(index, row), tx);
 }
 
-function advance(layer: Layer, spans: readonly Span[], columns: number): void {
-  for (const span of spans) {
-    const { row } = span;
-    row.floor = floorAfter(layer, span);
-    row.oldest = oldestAfter(layer, span);
-    row.length = span.end;
-    row.trim();
+function advance(layer: Layer, placements: readonly Placement[], columns: number): void {
+  for (const placement of placements) {
+    placement.row.moveTo(
+      placement.end,
+      oldestAfter(layer, placement),
+      floorAfter(layer, placement),
+    );
   }
   if (layer.activity.kind === 'prefill') layer.activity.columns += columns;
   layer.changed();
 }
 
-/** Plans `write` for the spans, in parts if snapshots are due in between. */
+/** Plans `write` for the placements, in parts if snapshots are due in between. */
 function planWrites(
   layer: Layer,
-  spans: readonly Span[],
-  write: (spans: readonly Span[]) => void,
+  placements: readonly Placement[],
+  write: (placements: readonly Placement[]) => void,
   tx: Transaction,
 ): void {
   const { schedule } = layer;
-  if (spans.length === 0) return;
-  if (!schedule) return tx.onCommit(() => write(spans));
-  let rest = spans[0];
+  if (placements.length === 0) return;
+  if (!schedule) return tx.onCommit(() => write(placements));
+  let rest = placements[0];
   for (const offset of schedule.due(rest.start, rest.end)) {
     const part = { ...rest, end: offset };
     tx.onCommit(() => write([part]));
-    schedule.planCapture(layer, rest.row, offset, tx);
+    schedule.planCapture(rest.row, offset, tx);
     rest = { ...rest, column: rest.column + offset - rest.start, start: offset };
   }
   if (rest.start < rest.end) tx.onCommit(() => write([rest]));
 }
 
-/** The extents of a contiguous ring's span, less the tokens that its own later ones overwrite. */
-function ringExtents({ spec }: Layer, { row, index, column, start, end }: Span): RowExtents[] {
+/** The extents of a contiguous ring's placement, less the tokens that its own later ones overwrite. */
+function ringExtents({ spec }: Layer, { row, index, column, start, end }: Placement): RowExtents[] {
   const { page } = row.extentsIn(0, 1)[0];
-  return sinksAnd(spec, oldestAt(spec, end), end, start).map((range) => ({
+  return spec.retention.sinksAnd(spec.retention.oldestAt(end), end, start).map((range) => ({
     row: index,
     column: column + range.start - start,
     extents: [{ page, slot: 0, ...range }],
   }));
 }
 
-function writeSpans(layer: Layer, tensors: readonly Dense[], spans: readonly Span[]): void {
-  const { planes, contiguous, sinks, window, slack } = layer.spec;
+function writePlacements(
+  layer: Layer,
+  tensors: readonly Dense[],
+  placements: readonly Placement[],
+): void {
+  const { planes, retention } = layer.spec;
   const { driver } = layer.context;
-  if (contiguous && isWindowed(layer.spec)) {
-    const rows = spans.flatMap((span) => ringExtents(layer, span));
-    driver.write({ planes, tensors, rows }, { capacity: sinks + window + slack, sinks });
+  if (retention.ring) {
+    const rows = placements.flatMap((placement) => ringExtents(layer, placement));
+    driver.write({ planes, tensors, rows }, retention.ring);
     return;
   }
-  const rows = spans.map(({ row, index, column, start, end }) => ({
+  const rows = placements.map(({ row, index, column, start, end }) => ({
     row: index,
     column,
     extents: row.extentsIn(start, end),
@@ -112,13 +119,13 @@ function writeSpans(layer: Layer, tensors: readonly Dense[], spans: readonly Spa
   driver.write({ planes, tensors, rows });
 }
 
-function spansOf(layer: Layer, rows: readonly Row[], columns: number): Span[] {
-  const spans: Span[] = [];
+function placementsOf(layer: Layer, rows: readonly Row[], columns: number): Placement[] {
+  const placements: Placement[] = [];
   for (let index = 0; index < rows.length; index++) {
-    const span = spanOf(layer, rows[index], index, columns);
-    if (span.start < span.end) spans.push(span);
+    const placement = placementOf(layer, rows[index], index, columns);
+    if (placement.start < placement.end) placements.push(placement);
   }
-  return spans;
+  return placements;
 }
 
 /** Appends a tensor to each plane of `rows`, which are the layer's by the time this commits. */
@@ -129,10 +136,39 @@ export function planAppend(
   tx: Transaction,
 ): void {
   const { columns } = tensors[0];
-  const spans = spansOf(layer, rows, columns);
-  for (const span of spans) planPages(layer, span, [span], tx);
-  planWrites(layer, spans, (parts) => writeSpans(layer, tensors, parts), tx);
-  tx.onCommit(() => advance(layer, spans, columns));
+  const placements = placementsOf(layer, rows, columns);
+  for (const placement of placements) planPages(layer, placement, [placement], tx);
+  planWrites(layer, placements, (parts) => writePlacements(layer, tensors, parts), tx);
+  tx.onCommit(() => advance(layer, placements, columns));
+}
+
+/** The counters that `rows` will have once `columns` more have been appended. */
+export function forecast(layer: Layer, rows: readonly Row[], columns: number): LayerCounters {
+  const { spec, activity } = layer;
+  return {
+    spec,
+    activity:
+      activity.kind === 'prefill' ? { ...activity, columns: activity.columns + columns } : activity,
+    rows: rows.map((row, index) => {
+      const placement = placementOf(layer, row, index, columns);
+      if (placement.start === placement.end) return row;
+      return {
+        length: placement.end,
+        floor: floorAfter(layer, placement),
+        prefillColumns: row.prefillColumns,
+      };
+    }),
+  };
+}
+
+/** Replaces all rows by new ones that hold the tensors. */
+export function replaceWith(layer: Layer, tensors: readonly Dense[]): void {
+  layer.assertCanHold(tensors[0].rows);
+  Transaction.run((tx) => {
+    const rows = Array.from({ length: tensors[0].rows }, () => layer.newRow());
+    planAppend(layer, rows, tensors, tx);
+    tx.onCommit(() => layer.replaceRows(rows));
+  });
 }
 
 /** A recurrent layer's states after the first `columns` columns of an update. */
@@ -146,27 +182,28 @@ export function update(layer: Layer, steps: readonly States[]): void {
   const last = steps[steps.length - 1];
   const { schedule, activity } = layer;
   Transaction.run((tx) => {
-    const spans = spansOf(layer, layer.planRows(last.tensors[0].rows, tx), last.columns);
-    const writes = steps.map((): Span[] => []);
+    const placements = placementsOf(layer, layer.planRows(last.tensors[0].rows, tx), last.columns);
+    const writes = steps.map((): Placement[] => []);
     const captures: number[] = [];
-    for (const span of spans) {
-      const due = schedule?.due(span.start, span.end) ?? [];
+    for (const placement of placements) {
+      const due = schedule?.due(placement.start, placement.end) ?? [];
       const ranges: Range[] = [];
       steps.forEach((step, i) => {
-        const end = step === last ? span.end : span.start + step.columns - span.column;
+        const end =
+          step === last ? placement.end : placement.start + step.columns - placement.column;
         const wanted = activity.kind === 'round' || due.includes(end);
-        if (step !== last && (!wanted || end <= span.start || end >= span.end)) return;
+        if (step !== last && (!wanted || end <= placement.start || end >= placement.end)) return;
         ranges.push({ start: end - 1, end });
-        writes[i].push({ ...span, column: 0, start: end - 1, end });
+        writes[i].push({ ...placement, column: 0, start: end - 1, end });
         if (due.includes(end)) captures.push(end);
       });
-      planPages(layer, span, ranges, tx);
+      planPages(layer, placement, ranges, tx);
     }
     steps.forEach(({ tensors }, i) => {
-      if (writes[i].length > 0) tx.onCommit(() => writeSpans(layer, tensors, writes[i]));
+      if (writes[i].length > 0) tx.onCommit(() => writePlacements(layer, tensors, writes[i]));
     });
-    for (const offset of captures) schedule?.planCapture(layer, spans[0].row, offset, tx);
-    tx.onCommit(() => advance(layer, spans, last.columns));
+    for (const offset of captures) schedule?.planCapture(placements[0].row, offset, tx);
+    tx.onCommit(() => advance(layer, placements, last.columns));
   });
 }
 
@@ -198,34 +235,34 @@ export function store(
       );
     };
     const end = Math.max(row.length, position + 1);
-    const span = { row, index, column: 0, start: row.length, end };
+    const placement = { row, index, column: 0, start: row.length, end };
     if (position < row.length) {
       row.planOverwrite(position, tx);
       tx.onCommit(write);
     } else {
-      planPages(layer, span, [span], tx);
-      planWrites(layer, [span], write, tx);
+      planPages(layer, placement, [placement], tx);
+      planWrites(layer, [placement], write, tx);
     }
-    tx.onCommit(() => advance(layer, [span], 0));
+    tx.onCommit(() => advance(layer, [placement], 0));
   });
 }
 
 /** Makes the next `columns` positions of every row private, for an engine to write. */
 export function beginWrite(layer: Layer, columns: number): void {
-  const { spec } = layer;
-  const slots = spec.window + spec.slack;
+  const { ring } = layer.spec.retention;
+  const slots = ring ? ring.capacity - ring.sinks : Infinity;
   Transaction.run((tx) => {
-    const spans = spansOf(layer, layer.planRows(1, tx), columns);
-    for (const span of spans) {
-      if (spec.contiguous && span.end - Math.max(span.start, spec.sinks) > slots) {
+    const placements = placementsOf(layer, layer.planRows(1, tx), columns);
+    for (const placement of placements) {
+      if (ring && placement.end - Math.max(placement.start, ring.sinks) > slots) {
         const message = `${columns} tokens would lap this contiguous ring of ${slots} slots`;
         throw new MetalKVError('ERR_CAPACITY', message);
       }
-      planPages(layer, span, [span], tx);
+      planPages(layer, placement, [placement], tx);
     }
     tx.onCommit(() => {
       // The new positions may have taken the slots of the oldest.
-      for (const span of spans) span.row.floor = floorAfter(layer, span);
+      for (const placement of placements) placement.row.floor = floorAfter(layer, placement);
       layer.activity = { kind: 'write', columns, within: layer.activity };
     });
   });
@@ -236,19 +273,17 @@ export function commitWrite(layer: Layer): void {
   if (activity.kind !== 'write') {
     throw new MetalKVError('ERR_STATE', 'commitWrite() needs a beginWrite() before it');
   }
-  const spans = spansOf(layer, layer.rows, activity.columns);
+  const placements = placementsOf(layer, layer.rows, activity.columns);
   Transaction.run((tx) => {
-    for (const { row, start, end } of spans) {
+    for (const { row, start, end } of placements) {
       for (const offset of schedule?.due(start, end) ?? []) {
         // In a contiguous ring, the engine's later tokens may have overwritten that window.
-        if (spec.contiguous && Math.max(offset - spec.window, spec.sinks) < oldestAt(spec, end))
-          continue;
-        schedule?.planCapture(layer, row, offset, tx);
+        if (spec.retention.canUndo(offset, end)) schedule?.planCapture(row, offset, tx);
       }
     }
     tx.onCommit(() => {
       layer.activity = activity.within;
-      advance(layer, spans, 0);
+      advance(layer, placements, 0);
     });
   });
 }

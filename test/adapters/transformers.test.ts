@@ -2,6 +2,7 @@ import { DiskStore, KVCache, PrefixCache } from 'metal-kv';
 import { RedisStore } from 'metal-kv/redis';
 import { withPrefixCache } from 'metal-kv/transformers';
 import { createClient } from 'redis';
+import { contextOf } from '../../lib/device/device';
 import { describeBackends } from '../support/devices';
 import { range, run } from '../support/lists';
 import { hasRedis, startRedis } from '../support/redis';
@@ -255,7 +256,7 @@ describeBackends('withPrefixCache', (open) => {
 
     await ask(model, prefixes, range(0, 20));
     const allocate = jest
-      .spyOn(device.context.pool, 'allocate')
+      .spyOn(contextOf(device).pool, 'allocate')
       .mockImplementationOnce(outOfMemory);
     expect(await ask(model, prefixes, range(0, 20))).toMatchObject({ reused: 0 });
     allocate.mockRestore();

@@ -1,4 +1,6 @@
 import { KVCache, ModelCache, RecurrentCache } from 'metal-kv';
+import { contextOf } from '../../lib/device/device';
+import { BLOCK } from '../../lib/device/tensor';
 import { describeBackends } from '../support/devices';
 import { expectError } from '../support/errors';
 import { range } from '../support/lists';
@@ -134,10 +136,10 @@ describeBackends('memory', (open) => {
   test('prefaulting changes no byte, and may outlive the device', async () => {
     const device = open();
     const tensor = device.tensor(range(0, 5000), [5000]);
-    const ranges = [{ block: tensor.block, offset: 6, bytes: 19_000 }];
-    await device.context.driver.prefault(ranges);
+    const ranges = [{ block: tensor[BLOCK], offset: 6, bytes: 19_000 }];
+    await contextOf(device).driver.prefault(ranges);
     expect([...tensor.toFloat32Array()]).toEqual(range(0, 5000));
-    const pending = device.context.driver.prefault(ranges);
+    const pending = contextOf(device).driver.prefault(ranges);
     device.dispose();
     await expect(pending).resolves.toBeUndefined();
   });

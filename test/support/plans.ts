@@ -50,7 +50,7 @@ export function observe(cache) {
     rowOffsets,
     byteLength,
     layers: layersOf(cache).map((layer) => ({
-      options: layer.options,
+      options: { ...layer, device: undefined },
       rewinds: backwards.map((positions) => layer.canRewind(positions)),
       contents: contentsOf(layer),
     })),

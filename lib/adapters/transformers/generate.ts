@@ -1,11 +1,12 @@
 import { types } from 'node:util';
 import { KVCache } from '../../caches/kv-cache';
-import { checkKVOptions, type KVCacheOptions } from '../../caches/kv-options';
 import { ModelCache } from '../../caches/model-cache';
-import * as check from '../../util/check';
 import type { StorageType } from '../../device/dtype';
-import { expected, hasCode, show } from '../../util/errors';
+import { assertLive } from '../../device/handle';
+import { checkKVOptions, type KVCacheOptions } from '../../models/kv';
 import { PrefixCache } from '../../prefix/prefix-cache';
+import * as check from '../../util/check';
+import { expected, hasCode, show } from '../../util/errors';
 import { checkModel, type Graph, graphOf, unsupported } from './graph';
 import { HostBuffers, type Loan } from './host-buffers';
 import type {
@@ -72,7 +73,7 @@ class Generator {
 
   constructor(model: PeerModel, prefixes: unknown, options: unknown) {
     if (!(prefixes instanceof PrefixCache)) throw expected('prefixes', 'a PrefixCache', prefixes);
-    prefixes.assertLive('prefixes');
+    assertLive(prefixes, 'prefixes');
     const given = check.options('options', options, ['dtype', 'valueDtype', 'groupSize']);
     this.#model = model;
     this.#prefixes = prefixes;

@@ -1,6 +1,5 @@
 import { spawnSync } from 'node:child_process';
 import { join } from 'node:path';
-
 import { findAddon } from '../../device/addon';
 import { type Command, EXIT } from '../command';
 

@@ -1,5 +1,4 @@
 import * as os from 'node:os';
-
 import { findAddon } from '../../device/addon';
 import type { Backend } from '../../device/context';
 import { type Device, openDevice } from '../../device/device';

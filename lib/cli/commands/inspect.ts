@@ -1,5 +1,4 @@
 import { stat } from 'node:fs/promises';
-
 import { cannot, withIoErrors } from '../../util/io/errors';
 import { withInputFile } from '../../util/io/file';
 import { type Command, EXIT } from '../command';

@@ -1,7 +1,6 @@
 import { stat } from 'node:fs/promises';
 import { totalmem } from 'node:os';
 import { join } from 'node:path';
-
 import { openDevice } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
 import { hasCode } from '../../util/errors';

@@ -1,11 +1,11 @@
 // Small pieces of work that together reach every kernel, to run on two devices and compare.
 
 import { KVCache } from '../../caches/kv-cache';
-import type { KVCacheOptions } from '../../caches/kv-options';
 import { MLACache } from '../../caches/mla-cache';
 import type { Device } from '../../device/device';
 import { STORAGE_TYPES } from '../../device/dtype';
 import type { Tensor } from '../../device/tensor';
+import type { KVCacheOptions } from '../../models/kv';
 import { messageOf } from '../../util/errors';
 
 export interface KernelCheck {

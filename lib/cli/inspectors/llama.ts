@@ -1,8 +1,8 @@
-import { MetalKVError } from '../../util/errors';
 import { inspectStateFile } from '../../formats/llama/files';
 import type { DeltaInfo, PlaneInfo, StateInfo, StreamInfo } from '../../formats/llama/inspect';
 import { isDelta } from '../../formats/llama/memory';
 import type { StateHeader } from '../../formats/llama/state';
+import { MetalKVError } from '../../util/errors';
 import { formatBytes, formatCount, formatPercent, type Row } from '../format';
 import { cellExtBytesOf } from '../llama-options';
 import type { Inspector } from './inspector';

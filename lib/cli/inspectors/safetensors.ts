@@ -1,8 +1,6 @@
 // Files of saveCache and of mlx-lm.
 
 import { inspect } from 'node:util';
-
-import { show } from '../../util/errors';
 import { isCacheFile, VERSION } from '../../formats/cache-file/manifest';
 import { verifyCacheFile } from '../../formats/cache-file/verify';
 import { type Blueprint, leavesOf, mapTree } from '../../formats/contents';
@@ -10,6 +8,7 @@ import { layoutOf } from '../../formats/mlx/layout';
 import { readPlan } from '../../formats/mlx/plan';
 import { looksLikeSafetensors, readHeader } from '../../formats/safetensors';
 import { fileSource, refusal } from '../../formats/source';
+import { show } from '../../util/errors';
 import { withInputFile } from '../../util/io/file';
 import { formatBytes, formatCount, type Row } from '../format';
 import type { Inspector, Report } from './inspector';

@@ -1,5 +1,5 @@
-import { withIoErrors } from '../../util/io/errors';
 import { type EntryFile, footprintOf, listEntries } from '../../prefix/stores/directory';
+import { withIoErrors } from '../../util/io/errors';
 import { formatBytes, formatCount, type Row } from '../format';
 import type { Inspector } from './inspector';
 

@@ -1,10 +1,12 @@
 // What `metal-kv plan` works out.
 
-import { Decoder } from '../../models/decoder';
-import { layersFromConfig } from '../../models/layers';
 import { STORAGE_TYPES, type StorageType } from '../../device/dtype';
+import { Decoder } from '../../models/decoder';
+import { type LayerPlan, layersFromConfig, specOf } from '../../models/layers';
+import * as sizes from '../../models/sizes';
 import { MetalKVError } from '../../util/errors';
-import { Footprint, type LayerKind } from './footprint';
+
+type LayerKind = 'full' | 'sliding' | 'latent' | 'recurrent';
 
 export interface Budget {
   memoryBytes: number;
@@ -43,6 +45,11 @@ function attempt<T>(work: () => T): T | MetalKVError {
   }
 }
 
+function kindOf({ kind, options }: LayerPlan): LayerKind {
+  if (kind === 'kv') return options.window ? 'sliding' : 'full';
+  return kind === 'mla' ? 'latent' : kind;
+}
+
 function trainedContext({ settings }: Decoder): number | undefined {
   const key = ['max_position_embeddings', 'n_positions'].find((name) => settings.has(name));
   return key === undefined ? undefined : settings.integer(key);
@@ -55,18 +62,18 @@ export function planFor(config: Uint8Array, { memoryBytes, batch, ...budget }: B
 
   // Every model has f32, so an error here is the config's and not the type's.
   const layers: Plan['layers'] = {};
-  for (const { kind } of new Footprint(layersFromConfig(config, { dtype: 'f32' })).layers) {
+  for (const kind of layersFromConfig(config, { dtype: 'f32' }).map(kindOf)) {
     layers[kind] = (layers[kind] ?? 0) + 1;
   }
 
   const figuresFor = (dtype: StorageType): Plan['dtypes'][StorageType] => {
-    const footprint = attempt(() => new Footprint(layersFromConfig(config, { dtype })));
-    if (footprint instanceof MetalKVError) return { unavailable: footprint.message };
-    const tokens = footprint.tokensThatFit(memoryBytes / batch);
+    const specs = attempt(() => layersFromConfig(config, { dtype }).map(specOf));
+    if (specs instanceof MetalKVError) return { unavailable: specs.message };
+    const tokens = sizes.tokensThatFit(specs, memoryBytes / batch);
     return {
-      bytesPerToken: footprint.bytesPerToken,
-      bytesPerTokenPastWindows: footprint.bytesPerTokenPastWindows,
-      contextBytes: contextTokens && batch * footprint.projectedBytes(contextTokens),
+      bytesPerToken: sizes.bytesPerToken(specs),
+      bytesPerTokenPastWindows: sizes.bytesPerTokenPastWindows(specs),
+      contextBytes: contextTokens && batch * sizes.projectedBytes(specs, contextTokens),
       tokensThatFit: tokens === Infinity ? null : tokens,
     };
   };

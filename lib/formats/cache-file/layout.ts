@@ -1,12 +1,18 @@
 // The tensors of a cache file: the header's checksum, each plane of each layer, their checksums.
 
 import { crc32 } from 'node:zlib';
-
 import { isQuantized } from '../../device/dtype';
-import type { LayerSpec } from '../../sequence/spec';
-import { type Batch, batchesOf, bytesOfSpan, type Span, spansOf } from '../../sequence/transfer';
 import { countPositions } from '../../memory/page';
-import { type Fill, heldBy } from '../contents';
+import type { Fill } from '../../sequence/row';
+import type { LayerSpec } from '../../sequence/spec';
+import {
+  type Parcel,
+  parcelsOf,
+  bytesOfRange,
+  type PlaneRange,
+  planeRangesOf,
+} from '../../sequence/transfer';
+import { heldBy } from '../contents';
 import { ELEMENT_TYPE_OF, type TensorShape } from '../safetensors';
 import { refusal, type Source } from '../source';
 
@@ -17,17 +23,17 @@ export const BATCH_BYTES = 2 * 2 ** 20;
 export class Layout {
   /** One for each plane of each layer. */
   readonly planes: TensorShape[] = [];
-  private readonly spans: Span[][] = [];
+  private readonly ranges: PlaneRange[][] = [];
   private readonly firstPlanes: number[] = [];
 
   constructor(specs: readonly LayerSpec[], fills: readonly (readonly Fill[])[]) {
     specs.forEach((spec, layer) => {
       const held = fills[layer].map((fill) => heldBy(spec, fill));
       const tokens = countPositions(held.flat());
-      this.spans.push(spansOf(spec, layer, held));
+      this.ranges.push(planeRangesOf(spec, layer, held));
       this.firstPlanes.push(this.planes.length);
       spec.planes.forEach(({ name: planeName, dtype, heads, dim, tokenBytes }, plane) => {
-        const name = `layers.${layer}.${spec.recurrent ? `states.${plane}` : planeName}`;
+        const name = `layers.${layer}.${spec.retention.kind === 'state' ? `states.${plane}` : planeName}`;
         this.planes.push(
           isQuantized(dtype)
             ? { name, dtype: 'U8', shape: [tokens, tokenBytes] }
@@ -45,21 +51,21 @@ export class Layout {
     ];
   }
 
-  batches(): Generator<Batch> {
-    return batchesOf(this.spans.flat(), BATCH_BYTES);
+  parcels(): Generator<Parcel> {
+    return parcelsOf(this.ranges.flat(), BATCH_BYTES);
   }
 
-  /** Which of `planes` a span is a part of. */
-  indexOf({ layer, plane }: Span): number {
+  /** Which of `planes` a range is a part of. */
+  indexOf({ layer, plane }: PlaneRange): number {
     return this.firstPlanes[layer] + plane;
   }
 
-  /** Carries each plane's running checksum over a batch. */
-  accumulate(checksums: Uint32Array, { spans }: Batch, bytes: Uint8Array): void {
+  /** Carries each plane's running checksum over a parcel. */
+  accumulate(checksums: Uint32Array, { ranges }: Parcel, bytes: Uint8Array): void {
     let offset = 0;
-    for (const span of spans) {
-      const index = this.indexOf(span);
-      const end = offset + bytesOfSpan(span);
+    for (const range of ranges) {
+      const index = this.indexOf(range);
+      const end = offset + bytesOfRange(range);
       checksums[index] = crc32(bytes.subarray(offset, end), checksums[index]);
       offset = end;
     }

@@ -1,16 +1,15 @@
 import { addAbortSignal, type Readable } from 'node:stream';
 import { isDeepStrictEqual } from 'node:util';
-
-import type { Cache } from '../../caches/cache';
-import * as check from '../../util/check';
+import { type Cache, stackOf } from '../../caches/cache';
 import { contextOf, type Device } from '../../device/device';
+import type { Layer } from '../../sequence/layer';
+import type { Fill } from '../../sequence/row';
+import { type Parcel, upload } from '../../sequence/transfer';
+import * as check from '../../util/check';
 import { expected } from '../../util/errors';
 import { filePath, withInputFile } from '../../util/io/file';
 import { rotatingBuffers } from '../../util/io/pacing';
-import type { Layer } from '../../sequence/layer';
-import { isWindowed, oldestAt } from '../../sequence/spec';
-import { type Batch, upload } from '../../sequence/transfer';
-import { checkRowCount, construct, type Fill, leavesOf, planeCount, populate } from '../contents';
+import { checkRowCount, construct, leavesOf, planeCount, populate } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { type Header, readHeader, type TensorShape } from '../safetensors';
 import {
@@ -67,9 +66,9 @@ async function load(device: Device, source: Source, signal?: AbortSignal): Promi
     const cache = construct(device, layers);
     checkRowCount(planeCount(cache), lengths.length);
     const fills = leavesOf(layers).map((record, i) =>
-      applyRecord(cache.leaves[i], record, lengths),
+      applyRecord(stackOf(cache).layers[i], record, lengths),
     );
-    const specs = cache.leaves.map(({ spec }) => spec);
+    const specs = stackOf(cache).layers.map(({ spec }) => spec);
     const layout = new Layout(specs, fills);
     checkTensors(header, layout.tensors);
     return { cache, fills, layout };
@@ -77,7 +76,7 @@ async function load(device: Device, source: Source, signal?: AbortSignal): Promi
   await populate(cache, fills, async () => {
     // Nothing is evicted for a file that cannot fit.
     const planes = header.tensors.slice(1, -1);
-    cache.context.pool.checkPossible(
+    stackOf(cache).context.pool.checkPossible(
       1,
       planes.reduce((sum, { bytes }) => sum + bytes, 0),
     );
@@ -89,17 +88,17 @@ async function load(device: Device, source: Source, signal?: AbortSignal): Promi
 /** Sets the layer's bound, and gives the fills of its rows. */
 function applyRecord(layer: Layer, record: LayerRecord, lengths: readonly number[]): Fill[] {
   const { spec } = layer;
-  if (record.bound) layer.bound = check.integer('bound', record.bound, 1, spec.maxTokens);
-  const isRing = isWindowed(spec) && !spec.recurrent;
-  if (record.oldest?.length !== (isRing ? lengths.length : undefined)) {
-    throw expected('oldest', isRing ? 'a position for each row' : 'nothing', record.oldest);
+  if (record.bound) layer.limit(check.integer('bound', record.bound, 1, spec.maxTokens));
+  const isWindow = spec.retention.kind === 'window';
+  if (record.oldest?.length !== (isWindow ? lengths.length : undefined)) {
+    throw expected('oldest', isWindow ? 'a position for each row' : 'nothing', record.oldest);
   }
   return lengths.map((length, row) => {
     layer.assertFits(length);
-    if (spec.contiguous && !isRing && length > 0 && layer.bound === Infinity) {
+    if (length > 0 && layer.lacksBound) {
       throw expected('the bound of a contiguous layer', 'an integer', record.bound);
     }
-    const least = oldestAt(spec, length);
+    const least = spec.retention.oldestAt(length);
     return {
       length,
       oldest: check.integer('oldest', record.oldest?.[row] ?? least, least, length),
@@ -123,14 +122,20 @@ async function readLayers(
 ): Promise<void> {
   const checksums = new Uint32Array(layout.planes.length);
   const allocate = rotatingBuffers();
-  const read = ({ spans, bytes }: Batch): Promise<Buffer> => {
-    const { name } = layout.planes[layout.indexOf(spans[0])];
+  const read = ({ ranges, bytes }: Parcel): Promise<Buffer> => {
+    const { name } = layout.planes[layout.indexOf(ranges[0])];
     return readExactly(source, allocate(bytes), `or after ${name}`);
   };
-  await upload(cache.context, cache.leaves, layout.batches(), read, (batch, bytes) => {
-    signal?.throwIfAborted();
-    layout.accumulate(checksums, batch, bytes);
-  });
+  await upload(
+    stackOf(cache).context,
+    stackOf(cache).layers,
+    layout.parcels(),
+    read,
+    (parcel, bytes) => {
+      signal?.throwIfAborted();
+      layout.accumulate(checksums, parcel, bytes);
+    },
+  );
   const stored = await readExactly(source, Buffer.alloc(checksums.byteLength), 'the checksums');
   verifyChecksums(source, layout.planes, checksums, stored);
   if ((await source.read(Buffer.alloc(1))) > 0) {

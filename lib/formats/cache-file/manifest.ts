@@ -1,13 +1,12 @@
 // What a cache file says about its cache, in the metadata of its header. See docs/formats.md.
 
 import { crc32 } from 'node:zlib';
-
 import type { Cache } from '../../caches/cache';
-import * as check from '../../util/check';
+import { DESCRIPTION, layerOf } from '../../caches/layer-cache';
 import { MAX_POSITION } from '../../device/dtype';
-import { expected, show } from '../../util/errors';
 import { MAX_BATCH } from '../../sequence/layer';
-import { isWindowed } from '../../sequence/spec';
+import * as check from '../../util/check';
+import { expected, show } from '../../util/errors';
 import {
   type Blueprint,
   checkDepth,
@@ -46,12 +45,12 @@ export interface Manifest {
 
 export function manifestEntries(cache: Cache): [string, string][] {
   const layers = mapTree(treeOf(cache), (leaf): LayerRecord => {
-    const { spec, bound, rows } = leaf.layer;
+    const { spec, bound, rows } = layerOf(leaf);
     return {
       kind: kindOf(leaf),
-      options: leaf.options,
+      options: leaf[DESCRIPTION].options,
       bound: bound === Infinity ? undefined : bound,
-      oldest: isWindowed(spec) && !spec.recurrent ? rows.map((row) => row.oldest) : undefined,
+      oldest: spec.retention.kind === 'window' ? rows.map((row) => row.oldest) : undefined,
     };
   });
   const manifest: Manifest = { lengths: cache.rowOffsets, layers };

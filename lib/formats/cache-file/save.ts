@@ -2,14 +2,13 @@ import type { FileHandle } from 'node:fs/promises';
 import type { Writable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
 import { crc32 } from 'node:zlib';
-
-import { type Cache, checkCache } from '../../caches/cache';
+import { type Cache, checkCache, stackOf } from '../../caches/cache';
+import { download, releaseAll } from '../../sequence/transfer';
 import * as check from '../../util/check';
 import { filePath, writeFully } from '../../util/io/file';
 import { pacer, rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
-import { download, releaseAll } from '../../sequence/transfer';
-import { assertSavable, captureRows } from '../contents';
+import { assertSavable } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import { makeHeader } from '../safetensors';
 import { streamFailure } from '../source';
@@ -31,7 +30,8 @@ export async function saveCache(
   destination: string | URL | NodeJS.WritableStream,
   options?: SaveOptions,
 ): Promise<void> {
-  const { context, leaves } = checkCache('cache', cache);
+  const stack = stackOf(checkCache('cache', cache));
+  const { context, layers } = stack;
   const target = isWritable(destination) ? destination : filePath('destination', destination);
   const given = check.options('options', options, ['metadata', 'signal']);
   const metadata = checkMetadata(given.metadata, USER_PREFIX);
@@ -39,22 +39,22 @@ export async function saveCache(
   assertSavable(cache);
 
   const layout = new Layout(
-    leaves.map(({ spec }) => spec),
-    leaves.map(({ rows }) => rows),
+    layers.map(({ spec }) => spec),
+    layers.map(({ rows }) => rows),
   );
   const header = makeHeader(new Map([...manifestEntries(cache), ...metadata]), layout.tensors);
-  const images = captureRows(cache);
+  const images = stack.captureHeld();
 
   async function* contents(allocate: (bytes: number) => Buffer): AsyncGenerator<Uint8Array> {
     const pause = pacer();
     const checksums = new Uint32Array(layout.planes.length);
     yield Buffer.concat([header.bytes, Buffer.from(Uint32Array.of(crc32(header.bytes)).buffer)]);
-    for (const batch of layout.batches()) {
+    for (const parcel of layout.parcels()) {
       await pause();
       signal?.throwIfAborted();
-      const bytes = allocate(batch.bytes);
-      await download(context, images, batch.spans, bytes);
-      layout.accumulate(checksums, batch, bytes);
+      const bytes = allocate(parcel.bytes);
+      await download(context, images, parcel.ranges, bytes);
+      layout.accumulate(checksums, parcel, bytes);
       yield bytes;
     }
     yield Buffer.from(checksums.buffer);

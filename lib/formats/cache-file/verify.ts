@@ -1,7 +1,6 @@
 // Checks a cache file without a device.
 
 import { crc32 } from 'node:zlib';
-
 import type { Header } from '../safetensors';
 import { readExactly, refusal, type Source } from '../source';
 import { BATCH_BYTES, verifyChecksums } from './layout';

@@ -1,7 +1,6 @@
 // Argument checks that the in-memory and the file forms have in common.
 
 import { types } from 'node:util';
-
 import * as check from '../../util/check';
 import { expected } from '../../util/errors';
 import type { CompareOptions } from './compare';

@@ -1,5 +1,4 @@
 import { createCipheriv } from 'node:crypto';
-
 import { type Advance, CHUNK_BYTES, type Source, type Steps } from './steps';
 
 export const CHECKSUM_BYTES = 16;

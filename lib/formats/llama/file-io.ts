@@ -1,7 +1,6 @@
 // Files as the codec's sources and sinks.
 
 import type { FileHandle } from 'node:fs/promises';
-
 import { type InputFile, writeFully } from '../../util/io/file';
 import { allocate } from './bytes';
 import { CHUNK_BYTES, type Sink, type Source, type Steps } from './steps';

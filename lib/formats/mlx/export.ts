@@ -1,13 +1,15 @@
 // The layer of mlx-lm that holds what a layer of ours does.
 
-import type { LayerCache } from '../../caches/layer-cache';
+import { type LayerCache, layerOf } from '../../caches/layer-cache';
 import { MLACache } from '../../caches/mla-cache';
 import { RecurrentCache } from '../../caches/recurrent-cache';
 import { type FloatType, isQuantized, type Plane } from '../../device/dtype';
-import { expected, MetalKVError } from '../../util/errors';
-import { isWindowed, sinksAnd } from '../../sequence/spec';
 import { countPositions } from '../../memory/page';
-import type { Fill, Tree } from '../contents';
+import type { Layer } from '../../sequence/layer';
+import type { Fill } from '../../sequence/row';
+import type { LayerSpec } from '../../sequence/spec';
+import { expected, MetalKVError } from '../../util/errors';
+import type { Tree } from '../contents';
 import { ELEMENT_TYPE_OF } from '../safetensors';
 import type { Document } from './document';
 import {
@@ -21,7 +23,7 @@ import type { PlacedRow } from './rows';
 
 /** Tensors that one plane of a layer fills. */
 export interface Output {
-  readonly from: LayerCache;
+  readonly layer: Layer;
   readonly plane: number;
   readonly tensors: readonly string[];
   readonly rows: readonly PlacedRow[];
@@ -56,7 +58,7 @@ export class Exporter {
       this.addAttention(node, place.child(0), [0, 1]);
       this.addAttention(node, place.child(1), this.document.layout === '0.31' ? [2] : [2, 2]);
     } else {
-      this.addAttention(node, place, [...node.layer.spec.planes.keys()]);
+      this.addAttention(node, place, [...layerOf(node).spec.planes.keys()]);
     }
   }
 
@@ -67,11 +69,11 @@ export class Exporter {
       return { length, oldest, runs };
     });
     document.addClass(place, 'ArraysCache');
-    from.layer.spec.planes.forEach(({ dtype }, plane) => {
+    layerOf(from).spec.planes.forEach(({ dtype }, plane) => {
       const name = document.layout === '0.31' ? place.item(plane) : place.item(0, plane);
       const shape = [rows.length, ...from.shapes[plane]];
       document.addTensor(name, ELEMENT_TYPE_OF[dtype as FloatType], shape);
-      this.outputs.push({ from, plane, tensors: [name], rows });
+      this.outputs.push({ layer: layerOf(from), plane, tensors: [name], rows });
     });
     document.addNoFields(place);
   }
@@ -84,7 +86,7 @@ export class Exporter {
     for (const index of [0, 1]) {
       const plane = planes.at(index);
       const { dtype, heads, dim, groupSize, scaleDtype } =
-        from.layer.spec.planes[plane ?? planes[0]];
+        layerOf(from).spec.planes[plane ?? planes[0]];
       const tensors = place.plane(index, isQuantized(dtype));
       const shape = (size: number): number[] => [rows.length, heads, slots, size];
       if (isQuantized(dtype)) {
@@ -100,7 +102,7 @@ export class Exporter {
           shape(plane === undefined ? 0 : dim),
         );
       }
-      if (plane !== undefined) this.outputs.push({ from, plane, tensors, rows });
+      if (plane !== undefined) this.outputs.push({ layer: layerOf(from), plane, tensors, rows });
     }
     if (ATTENTION_CLASSES[className].batched) {
       const lengths = rows.map(({ length }) => length);
@@ -112,8 +114,9 @@ export class Exporter {
   }
 
   private arrange(from: LayerCache, place: Place): Arrangement {
-    const { spec } = from.layer;
-    const { window, sinks, planes } = spec;
+    const { spec } = layerOf(from);
+    const { retention, planes } = spec;
+    const { window, sinks } = retention;
     const fills = fillsOf(from);
     const refuse = (what: string): MetalKVError =>
       new MetalKVError(
@@ -124,7 +127,7 @@ export class Exporter {
       const name = `the heads of layer ${place.label}`;
       throw expected(name, `at most ${MAX_HEADS}`, planes[0].heads, 'ERR_OUT_OF_RANGE');
     }
-    const className = classOf(from, fills, this.chunked, refuse);
+    const className = classOf(spec, fills, this.chunked, refuse);
     const offset = fills.reduce((longest, { length }) => Math.max(longest, length), 0);
     const start = fills.reduce((latest, { oldest }) => Math.max(latest, oldest), 0);
     const isChunked = className === 'ChunkedKVCache';
@@ -133,9 +136,9 @@ export class Exporter {
     }
 
     const held = fills.map(({ length, oldest }) => {
-      if (isChunked) return sinksAnd(spec, start, length);
-      if (oldest > Math.max(length - window, sinks)) throw refuse('a ring that is not full');
-      return sinksAnd(spec, length - window, length);
+      if (isChunked) return retention.sinksAnd(start, length);
+      if (!retention.covers(oldest, length)) throw refuse('a ring that is not full');
+      return retention.neededAt(length);
     });
     const slots = held.reduce((most, ranges) => Math.max(most, countPositions(ranges)), 0);
     const rows = held.map((ranges, row) => ({
@@ -161,30 +164,31 @@ export class Exporter {
 const bitsOf = (dtype: Plane['dtype']): number => (dtype === 'q4' ? 4 : 8);
 
 /** A cache with no rows is written as one empty row. */
-function fillsOf({ layer: { rows } }: LayerCache): Fill[] {
+function fillsOf(cache: LayerCache): Fill[] {
+  const { rows } = layerOf(cache);
   if (rows.length === 0) return [{ length: 0, oldest: 0 }];
   return rows.map(({ length, oldest }) => ({ length, oldest }));
 }
 
 function classOf(
-  { layer: { spec } }: LayerCache,
+  { planes, retention }: LayerSpec,
   fills: readonly Fill[],
   chunked: boolean,
   refuse: (what: string) => MetalKVError,
 ): AttentionClass {
-  const dtypes = spec.planes.map(({ dtype }) => dtype);
+  const dtypes = planes.map(({ dtype }) => dtype);
   const alike = (className: AttentionClass, what: string): AttentionClass => {
     if (fills.every(({ length }) => length === fills[0].length)) return className;
     throw refuse(`${what} rows of different lengths`);
   };
   if (dtypes.some(isQuantized)) {
-    if (isWindowed(spec)) throw refuse('a quantized window');
+    if (retention.needsCheckpoints) throw refuse('a quantized window');
     if (dtypes[0] !== dtypes[1]) throw refuse(`keys in ${dtypes[0]} with values in ${dtypes[1]}`);
     return alike('QuantizedKVCache', 'quantized');
   }
-  if (!isWindowed(spec)) return fills.length > 1 ? 'BatchKVCache' : 'KVCache';
-  if (chunked && spec.sinks > 0) throw refuse('a chunked layer with sinks');
+  if (!retention.needsCheckpoints) return fills.length > 1 ? 'BatchKVCache' : 'KVCache';
+  if (chunked && retention.sinks > 0) throw refuse('a chunked layer with sinks');
   if (chunked) return alike('ChunkedKVCache', 'chunked');
-  if (spec.sinks > 0) return alike('RotatingKVCache', 'sinks in');
+  if (retention.sinks > 0) return alike('RotatingKVCache', 'sinks in');
   return fills.length > 1 ? 'BatchRotatingKVCache' : 'RotatingKVCache';
 }

@@ -1,7 +1,7 @@
 // The layer of ours that holds what a layer of mlx-lm does.
 
-import * as check from '../../util/check';
 import { type FloatType, GROUP_SIZES } from '../../device/dtype';
+import * as check from '../../util/check';
 import { expected, MetalKVError } from '../../util/errors';
 import type { Blueprint } from '../contents';
 import { floatTypeOf, type TensorEntry } from '../safetensors';

@@ -1,17 +1,18 @@
+import { stackOf } from '../../caches/cache';
 import type { ModelCache } from '../../caches/model-cache';
-import * as check from '../../util/check';
 import { contextOf, type Device } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
+import type { LayerSpec } from '../../sequence/spec';
+import { upload } from '../../sequence/transfer';
+import * as check from '../../util/check';
 import { filePath, type InputFile, withInputFile } from '../../util/io/file';
 import { forEachOverlapped, rotatingBuffers } from '../../util/io/pacing';
-import { type LayerSpec, oldestAt } from '../../sequence/spec';
-import { upload } from '../../sequence/transfer';
 import { construct, heldBy, leavesOf, populate } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { checkingHeader, fileSource } from '../source';
 import { readPlan } from './plan';
 import { clipRun, type PlacedRow } from './rows';
-import { type Piece, piecesOf, weave } from './tokens';
+import { type FileParcel, fileParcelsOf, weave } from './tokens';
 
 /** The options of `loadMlxPromptCache`. */
 export interface MlxLoadOptions extends LoadOptions {
@@ -42,14 +43,14 @@ export async function loadMlxPromptCache(
   return withInputFile(filePath('path', path), async (file) => {
     const { layers, metadata } = await readPlan(file, offset);
     const cache = checkingHeader(fileSource(file), () => construct(device, layers));
-    const { leaves } = cache;
+    const leaves = stackOf(cache).layers;
     const planned = leavesOf(layers);
     const rows = planned.map((layer, i) => layer.rows.map((row) => keptOf(leaves[i].spec, row)));
 
-    function* pieces(): Generator<Piece> {
+    function* parcels(): Generator<FileParcel> {
       for (const [layer, { spec }] of leaves.entries()) {
         for (const [plane, format] of spec.planes.entries()) {
-          yield* piecesOf(
+          yield* fileParcelsOf(
             { layer, plane },
             format,
             planned[layer].stored.planes[plane],
@@ -61,9 +62,9 @@ export async function loadMlxPromptCache(
 
     await populate(cache, rows, async () => {
       const allocate = rotatingBuffers();
-      const read = (piece: Piece): Promise<Uint8Array> =>
-        readPiece(file, piece, allocate(2 * piece.bytes));
-      await upload(context, leaves, pieces(), read, () => signal?.throwIfAborted());
+      const read = (parcel: FileParcel): Promise<Uint8Array> =>
+        readParcel(file, parcel, allocate(2 * parcel.bytes));
+      await upload(context, leaves, parcels(), read, () => signal?.throwIfAborted());
       // There is no checksum, and mlx-lm overwrites a file in place.
       await file.requireUnchanged();
     });
@@ -73,19 +74,23 @@ export async function loadMlxPromptCache(
 
 /** A row without the positions that lie behind the window and its slack. */
 function keptOf(spec: LayerSpec, { length, oldest, runs }: PlacedRow): PlacedRow {
-  const fill = { length, oldest: Math.max(oldest, oldestAt(spec, length)) };
+  const fill = { length, oldest: Math.max(oldest, spec.retention.oldestAt(length)) };
   const kept = heldBy(spec, fill).flatMap((range) => runs.flatMap((run) => clipRun(run, range)));
   return { ...fill, runs: kept };
 }
 
 /** The first half of `memory` gets the tokens, and the second the strips that they are woven of. */
-async function readPiece(file: InputFile, piece: Piece, memory: Buffer): Promise<Uint8Array> {
-  const tokens = memory.subarray(0, piece.bytes);
+async function readParcel(
+  file: InputFile,
+  parcel: FileParcel,
+  memory: Buffer,
+): Promise<Uint8Array> {
+  const tokens = memory.subarray(0, parcel.bytes);
   let used = tokens.length;
-  await forEachOverlapped(piece.strips, async (strip) => {
+  await forEachOverlapped(parcel.strips, async (strip) => {
     const bytes = strip.words ? memory.subarray(used, (used += strip.bytes)) : tokens;
     await file.readInto(bytes, strip.offset);
-    weave(bytes, strip, piece, tokens);
+    weave(bytes, strip, parcel, tokens);
   });
   return tokens;
 }

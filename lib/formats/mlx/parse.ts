@@ -1,9 +1,9 @@
 // Reads what an mlx-lm file says of each layer, from either layout into one form.
 
+import { MAX_BATCH } from '../../sequence/layer';
 import * as check from '../../util/check';
 import { expected, type MetalKVError, show } from '../../util/errors';
 import type { InputFile } from '../../util/io/file';
-import { MAX_BATCH } from '../../sequence/layer';
 import { isCacheFile } from '../cache-file/manifest';
 import { checkLayerCount, MAX_DEPTH, MAX_PLANE_ROWS, type Tree } from '../contents';
 import { metadataUnder } from '../options';

@@ -1,10 +1,10 @@
 // All that can be known of an mlx-lm file without a device.
 
-import { DEFAULT_SLACK } from '../../caches/kv-options';
+import { DEFAULT_SLACK } from '../../models/kv';
+import { MAX_BATCH } from '../../sequence/layer';
 import * as check from '../../util/check';
 import { expected, show } from '../../util/errors';
 import type { InputFile } from '../../util/io/file';
-import { MAX_BATCH } from '../../sequence/layer';
 import { type Blueprint, checkRowCount, leavesOf, mapTree, type Tree } from '../contents';
 import { readHeader } from '../safetensors';
 import { blame, fileSource } from '../source';

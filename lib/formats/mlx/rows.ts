@@ -1,10 +1,10 @@
 // Which position each slot of an mlx-lm layer holds.
 
-import * as check from '../../util/check';
 import { MAX_POSITION } from '../../device/dtype';
-import { expected } from '../../util/errors';
 import { countPositions, type Range } from '../../memory/page';
-import type { Fill } from '../contents';
+import type { Fill } from '../../sequence/row';
+import * as check from '../../util/check';
+import { expected } from '../../util/errors';
 import { unsupported } from './geometry';
 import type { StoredLayer } from './parse';
 

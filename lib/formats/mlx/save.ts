@@ -1,19 +1,18 @@
 import type { FileHandle } from 'node:fs/promises';
-
-import { type Cache, checkCache } from '../../caches/cache';
+import { type Cache, checkCache, stackOf } from '../../caches/cache';
+import { download, releaseAll } from '../../sequence/transfer';
 import * as check from '../../util/check';
 import { expected } from '../../util/errors';
 import { filePath, writeFully } from '../../util/io/file';
 import { forEachOverlapped, rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
-import { download, releaseAll } from '../../sequence/transfer';
-import { assertSavable, captureRows, treeOf } from '../contents';
+import { assertSavable, treeOf } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import type { TensorEntry } from '../safetensors';
 import { Document } from './document';
 import { Exporter } from './export';
 import { type MlxLayout, Place, PREFIXES } from './layout';
-import { type Piece, piecesOf, unweave } from './tokens';
+import { type FileParcel, fileParcelsOf, unweave } from './tokens';
 
 /** The options of `saveMlxPromptCache`. */
 export interface MlxSaveOptions extends SaveOptions {
@@ -38,7 +37,8 @@ export async function saveMlxPromptCache(
   path: string | URL,
   options?: MlxSaveOptions,
 ): Promise<void> {
-  const { context, leaves } = checkCache('cache', cache);
+  const stack = stackOf(checkCache('cache', cache));
+  const { context, layers } = stack;
   const target = filePath('path', path);
   const given = check.options('options', options, ['metadata', 'signal', 'mlxLm', 'chunked']);
   const { mlxLm = '0.32', chunked = false } = given;
@@ -51,7 +51,7 @@ export async function saveMlxPromptCache(
   const header = document.header();
   const byName = new Map(header.tensors.map((tensor) => [tensor.name, tensor]));
   const entryOf = (name: string): TensorEntry => byName.get(name) as TensorEntry;
-  const images = captureRows(cache);
+  const images = stack.captureHeld();
 
   async function write(file: FileHandle): Promise<void> {
     await writeFully(file, header.bytes, 0);
@@ -61,13 +61,18 @@ export async function saveMlxPromptCache(
       writeFully(file, bytes, entryOf(name).offset),
     );
     const allocate = rotatingBuffers(1);
-    for (const { from, plane, tensors, rows } of exporter.outputs) {
-      const at = { layer: leaves.indexOf(from.layer), plane };
-      for (const piece of piecesOf(at, from.layer.spec.planes[plane], tensors.map(entryOf), rows)) {
+    for (const { layer, plane, tensors, rows } of exporter.outputs) {
+      const at = { layer: layers.indexOf(layer), plane };
+      for (const parcel of fileParcelsOf(
+        at,
+        layer.spec.planes[plane],
+        tensors.map(entryOf),
+        rows,
+      )) {
         signal?.throwIfAborted();
-        const tokens = allocate(piece.bytes);
-        await download(context, images, piece.spans, tokens);
-        await writePiece(file, piece, tokens);
+        const tokens = allocate(parcel.bytes);
+        await download(context, images, parcel.ranges, tokens);
+        await writeParcel(file, parcel, tokens);
       }
     }
   }
@@ -79,9 +84,9 @@ export async function saveMlxPromptCache(
   }
 }
 
-function writePiece(file: FileHandle, piece: Piece, tokens: Uint8Array): Promise<void> {
-  return forEachOverlapped(piece.strips, (strip) =>
-    writeFully(file, unweave(tokens, strip, piece), strip.offset),
+function writeParcel(file: FileHandle, parcel: FileParcel, tokens: Uint8Array): Promise<void> {
+  return forEachOverlapped(parcel.strips, (strip) =>
+    writeFully(file, unweave(tokens, strip, parcel), strip.offset),
   );
 }
 

@@ -1,7 +1,7 @@
 // MLX keeps each head's tokens together, and codes apart from scales; a page keeps whole tokens.
 
 import { bytesOf, type Plane } from '../../device/dtype';
-import { type Batch, batchesOf } from '../../sequence/transfer';
+import { type Parcel, parcelsOf } from '../../sequence/transfer';
 import type { TensorEntry } from '../safetensors';
 import type { PlacedRow } from './rows';
 
@@ -17,28 +17,28 @@ export interface Strip {
 }
 
 /** Tokens of one row and plane, and where they lie in the file. */
-export interface Piece extends Batch {
+export interface FileParcel extends Parcel {
   readonly strips: readonly Strip[];
 }
 
-/** The pieces of one plane of a layer, by row and then by position. */
-export function* piecesOf(
+/** The parcels of one plane of a layer, by row and then by position. */
+export function* fileParcelsOf(
   at: { layer: number; plane: number },
   plane: Plane,
   tensors: readonly TensorEntry[],
   rows: readonly PlacedRow[],
-): Generator<Piece> {
+): Generator<FileParcel> {
   if (rows.every(({ runs }) => runs.length === 0)) return;
   const { heads, tokenBytes } = plane;
   const shares = sharesOf(plane, tensors);
   for (const [row, { runs }] of rows.entries()) {
     for (const { start, end, slot } of runs) {
-      for (const batch of batchesOf([{ ...at, row, tokenBytes, start, end }], BATCH_BYTES)) {
-        const [span] = batch.spans;
+      for (const batch of parcelsOf([{ ...at, row, tokenBytes, start, end }], BATCH_BYTES)) {
+        const [range] = batch.ranges;
         const strips = shares.map(({ tensor, head, bytes, words }) => {
           const headStart = (tensor.bytes / rows.length / heads) * (row * heads + head);
-          const offset = tensor.offset + headStart + (slot + span.start - start) * bytes;
-          return { offset, bytes: (span.end - span.start) * bytes, words };
+          const offset = tensor.offset + headStart + (slot + range.start - start) * bytes;
+          return { offset, bytes: (range.end - range.start) * bytes, words };
         });
         yield { ...batch, strips };
       }
@@ -82,11 +82,11 @@ const wordsIn = ({ buffer, byteOffset, length }: Uint8Array): Uint16Array =>
 export function weave(
   bytes: Uint8Array,
   { words }: Strip,
-  { spans }: Piece,
+  { ranges }: FileParcel,
   tokens: Uint8Array,
 ): void {
   if (!words) return;
-  const stride = spans[0].tokenBytes / 2;
+  const stride = ranges[0].tokenBytes / 2;
   const [from, to] = [wordsIn(bytes), wordsIn(tokens)];
   for (let read = 0, token = 0; read < from.length; token += stride) {
     for (let word = 0; word < words.length; word++) to[token + words[word]] = from[read++];
@@ -94,9 +94,13 @@ export function weave(
 }
 
 /** A strip's bytes, out of whole tokens. */
-export function unweave(tokens: Uint8Array, { bytes, words }: Strip, { spans }: Piece): Uint8Array {
+export function unweave(
+  tokens: Uint8Array,
+  { bytes, words }: Strip,
+  { ranges }: FileParcel,
+): Uint8Array {
   if (!words) return tokens;
-  const stride = spans[0].tokenBytes / 2;
+  const stride = ranges[0].tokenBytes / 2;
   const [from, to] = [wordsIn(tokens), new Uint16Array(bytes / 2)];
   for (let written = 0, token = 0; written < to.length; token += stride) {
     for (let word = 0; word < words.length; word++) to[written++] = from[token + words[word]];

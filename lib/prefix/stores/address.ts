@@ -1,10 +1,9 @@
 // Where a prompt's state lies in a store. See docs/formats.md.
 
 import { createHash } from 'node:crypto';
-
-import { isWindowed, type LayerSpec, sinksAnd } from '../../sequence/spec';
-import { type Batch, batchesOf, type Span, spansOf } from '../../sequence/transfer';
-import type { Prompt } from '../tier';
+import type { LayerSpec } from '../../sequence/spec';
+import { type Parcel, parcelsOf, type PlaneRange, planeRangesOf } from '../../sequence/transfer';
+import type { Prompt } from '../prompt';
 import { STORE_VERSION } from './entry';
 
 export const CHUNK_TOKENS = 64;
@@ -14,7 +13,7 @@ const PART_BYTES = 4 * 2 ** 20;
 export const lastChunkOf = (length: number): number => Math.floor((length - 1) / CHUNK_TOKENS);
 
 /** One entry's share of a chunk or checkpoint. */
-export interface Part extends Batch {
+export interface Part extends Parcel {
   readonly key: string;
 }
 
@@ -36,7 +35,7 @@ export class Addresses {
     const identity = JSON.stringify(['metal-kv', STORE_VERSION, namespace, geometry, salt ?? null]);
     this.chain = [createHash('sha256').update(identity).digest()];
     this.tokens = tokens;
-    this.needsCheckpoints = specs.some(isWindowed);
+    this.needsCheckpoints = specs.some(({ retention }) => retention.needsCheckpoints);
   }
 
   /** The prompt's own tokens of a chunk. The last chunk may be short. */
@@ -52,10 +51,10 @@ export class Addresses {
   /** The full-attention layers' tokens. Without such layers it is one empty part. */
   chunkParts(chunk: number, tokens = this.tokensOf(chunk)): Part[] {
     const range = { start: chunk * CHUNK_TOKENS, end: chunk * CHUNK_TOKENS + tokens.length };
-    const spans = this.specs.flatMap((spec, layer) =>
-      isWindowed(spec) ? [] : spansOf(spec, layer, [[range]]),
+    const ranges = this.specs.flatMap((spec, layer) =>
+      spec.retention.needsCheckpoints ? [] : planeRangesOf(spec, layer, [[range]]),
     );
-    return partsOf(`${this.nameOf(chunk, tokens)}-chunk`, spans);
+    return partsOf(`${this.nameOf(chunk, tokens)}-chunk`, ranges);
   }
 
   checkpointKey(position: number): string {
@@ -64,12 +63,12 @@ export class Addresses {
 
   /** The windows and recurrent states at a position. */
   checkpointParts(position: number): Part[] {
-    const spans = this.specs.flatMap((spec, layer) =>
-      isWindowed(spec)
-        ? spansOf(spec, layer, [sinksAnd(spec, position - spec.window, position)])
+    const ranges = this.specs.flatMap((spec, layer) =>
+      spec.retention.needsCheckpoints
+        ? planeRangesOf(spec, layer, [spec.retention.neededAt(position)])
         : [],
     );
-    return partsOf(`${this.nameAt(position)}-state`, spans);
+    return partsOf(`${this.nameAt(position)}-state`, ranges);
   }
 
   /** Lists the tokens that stored prompts have in that chunk, after the same earlier ones. */
@@ -104,9 +103,10 @@ function link(before: Buffer, tokens: Uint32Array): Buffer {
   return createHash('sha256').update(before).update(tokens).digest();
 }
 
-function partsOf(stem: string, spans: readonly Span[]): Part[] {
-  const batches = spans.length > 0 ? [...batchesOf(spans, PART_BYTES)] : [{ spans: [], bytes: 0 }];
-  return batches.map((batch, index) => ({ ...batch, key: `${stem}-${index}` }));
+function partsOf(stem: string, ranges: readonly PlaneRange[]): Part[] {
+  const parcels =
+    ranges.length > 0 ? [...parcelsOf(ranges, PART_BYTES)] : [{ ranges: [], bytes: 0 }];
+  return parcels.map((batch, index) => ({ ...batch, key: `${stem}-${index}` }));
 }
 
 /** The parts' keys for `touch`. Part 0 is last, so that what is partly evicted counts as absent. */

@@ -2,7 +2,6 @@
 
 import { lstat, opendir } from 'node:fs/promises';
 import { join } from 'node:path';
-
 import { hasCode } from '../../util/errors';
 import { groupsOf } from '../../util/io/pacing';
 import { roundUp } from '../../util/numbers';

@@ -1,6 +1,5 @@
 import { lstat, mkdir, open, rename, unlink, utimes } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
-
 import * as check from '../../util/check';
 import { expected, hasCode } from '../../util/errors';
 import { cannot, withIoErrors } from '../../util/io/errors';

@@ -1,10 +1,9 @@
 // Inserts that wait to be written. They pin device memory, so they are bounded and can be dropped.
 
 import { setImmediate } from 'node:timers/promises';
-
 import type { Context } from '../../device/context';
-import { releaseAll } from '../../sequence/transfer';
 import type { Reclaimer } from '../../memory/pool';
+import { releaseAll } from '../../sequence/transfer';
 import type { Connection } from './connection';
 import { type Job, writePrompt } from './writer';
 

@@ -1,9 +1,7 @@
-import type { Cache } from '../../caches/cache';
-import { pacer, rotatingBuffers } from '../../util/io/pacing';
-import { Image, LayerImage } from '../../sequence/image';
-import { isWindowed } from '../../sequence/spec';
+import { Image, type LayerImage } from '../../sequence/image';
+import type { Stack } from '../../sequence/stack';
 import { releaseAll, upload } from '../../sequence/transfer';
-import { Transaction } from '../../memory/transaction';
+import { pacer, rotatingBuffers } from '../../util/io/pacing';
 import { type Addresses, CHUNK_TOKENS, keysOf, lastChunkOf, type Part } from './address';
 import type { Connection } from './connection';
 import { HEADER_BYTES } from './entry';
@@ -20,10 +18,10 @@ export class Reader {
   constructor(
     private readonly connection: Connection,
     private readonly addresses: Addresses,
-    private readonly cache: Cache,
+    private readonly stack: Stack,
     private readonly have: number,
   ) {
-    this.layers = cache.leaves.map((layer) => LayerImage.bare(layer));
+    this.layers = stack.layers.map((layer) => layer.bareImage());
     this.firstChunk = Math.floor(have / CHUNK_TOKENS);
     this.loaded = this.firstChunk * CHUNK_TOKENS;
     this.beginRows(false);
@@ -31,7 +29,7 @@ export class Reader {
 
   /** The longest usable prefix of at most `limit` tokens, unless that adds nothing. */
   async read(limit: number): Promise<Image | undefined> {
-    const { context, geometry } = this.cache;
+    const { context, geometry } = this.stack;
     let end: number;
     try {
       end = await this.readLongest(limit);
@@ -43,9 +41,7 @@ export class Reader {
       releaseAll(context, this.layers);
       return undefined;
     }
-    for (const { spec, rows } of this.layers) {
-      rows[0].moveTo(end, end <= spec.sinks ? 0 : Math.max(0, end - spec.window));
-    }
+    for (const layer of this.layers) layer.endUpload(end);
     return new Image(context, geometry, this.firstChunk * CHUNK_TOKENS, end, this.layers);
   }
 
@@ -103,7 +99,7 @@ export class Reader {
   }
 
   private readCheckpoint(position: number): Promise<boolean> {
-    this.cache.context.driver.assertUsable();
+    this.stack.context.driver.assertUsable();
     this.beginRows(true);
     return this.readParts(this.addresses.checkpointParts(position));
   }
@@ -113,21 +109,18 @@ export class Reader {
     parts: Iterable<P>,
     onLoaded: (part: P) => void = () => {},
   ): Promise<boolean> {
-    const { connection, cache, layers } = this;
+    const { connection, stack, layers } = this;
     // Not kept for the next call: a store that has timed out may still write to them.
     const allocate = rotatingBuffers();
     const read = ({ key, bytes }: P): ReturnType<Connection['read']> =>
       connection.read(key, allocate(HEADER_BYTES + bytes));
-    const trouble = await upload(cache.context, layers, parts, read, onLoaded);
+    const trouble = await upload(stack.context, layers, parts, read, onLoaded);
     if (trouble === 'absent') connection.totals.missing++;
     return trouble === undefined;
   }
 
   /** Gives the windowed layers, or the others, a new row to fill. */
   private beginRows(windowed: boolean): void {
-    for (const layer of this.layers.filter(({ spec }) => isWindowed(spec) === windowed)) {
-      layer.release();
-      Transaction.run((tx) => layer.planPieces([], 0, 0, tx));
-    }
+    for (const layer of this.layers) if (layer.isCheckpoint === windowed) layer.beginUpload();
   }
 }

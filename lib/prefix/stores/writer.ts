@@ -1,10 +1,10 @@
 // Writes to a store what it lacks of a prompt.
 
+import type { Image } from '../../sequence/image';
+import { download, type PlaneRange } from '../../sequence/transfer';
 import { MetalKVError } from '../../util/errors';
 import { forEachOverlapped, pacer } from '../../util/io/pacing';
-import type { Image } from '../../sequence/image';
-import { download, type Span } from '../../sequence/transfer';
-import type { Prompt } from '../tier';
+import type { Prompt } from '../prompt';
 import { Addresses, keysOf, lastChunkOf, type Part } from './address';
 import { addBranch } from './branches';
 import type { Connection } from './connection';
@@ -28,9 +28,9 @@ export class Job {
     this.bytes = image.byteLength;
   }
 
-  async download(spans: readonly Span[], target: Uint8Array): Promise<void> {
+  async download(ranges: readonly PlaneRange[], target: Uint8Array): Promise<void> {
     this.assertHeld();
-    await download(this.image.context, this.image.layers, spans, target);
+    await download(this.image.context, this.image.layers, ranges, target);
     this.assertHeld();
   }
 
@@ -69,9 +69,7 @@ export async function writePrompt(connection: Connection, job: Job): Promise<boo
 
 /** A ring from another engine's file can hold less than its window. */
 function hasWholeWindows({ layers, end }: Image): boolean {
-  return layers.every(
-    ({ spec, rows }) => rows[0].oldest <= Math.max(end - spec.window, spec.sinks),
-  );
+  return layers.every(({ spec, rows }) => spec.retention.covers(rows[0].oldest, end));
 }
 
 function* unitsOf(connection: Connection, addresses: Addresses): Generator<Unit> {
@@ -113,9 +111,9 @@ async function writeUnit(
 ): Promise<void> {
   const parts = unit.parts.filter(({ key }) => absent.has(key));
   // Part 0 goes last, since it stands for the whole.
-  for (const { key, spans, bytes } of parts.reverse()) {
+  for (const { key, ranges, bytes } of parts.reverse()) {
     const entry = newEntry(bytes);
-    if (bytes > 0) await job.download(spans, payloadOf(entry));
+    if (bytes > 0) await job.download(ranges, payloadOf(entry));
     await connection.write(key, entry);
   }
   if (parts.length > 0 || absent.has(unit.signKey)) await unit.writeSign();

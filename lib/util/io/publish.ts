@@ -1,6 +1,5 @@
 import { type FileHandle, open, readlink, realpath, rename, stat, unlink } from 'node:fs/promises';
 import { basename, dirname, isAbsolute, join, sep } from 'node:path';
-
 import { hasCode } from '../errors';
 import { cannot, withIoErrors } from './errors';
 import { requireRegularFile } from './file';

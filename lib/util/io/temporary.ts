@@ -5,7 +5,6 @@ import { readlinkSync } from 'node:fs';
 import { lstat, readdir, unlink } from 'node:fs/promises';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
-
 import { hasCode } from '../errors';
 
 const NAME = /^\.metal-kv-([0-9a-f]{8})-([1-9]\d{0,8})-[0-9a-f]{12}\.tmp$/;

@@ -3,6 +3,8 @@
 const assert = require('node:assert');
 const { KVCache, MLACache, openDevice } = require('metal-kv');
 const { loadAddon } = require('../../../../dist/device/addon');
+const { contextOf } = require('../../../../dist/device/device');
+const { BLOCK } = require('../../../../dist/device/tensor');
 const { pick } = require('../../../support/random');
 const { mutateNumber, ODD_VALUES } = require('./mutate');
 
@@ -28,7 +30,7 @@ function exercise(device) {
   mla.append(ones(1, 9, 8), ones(1, 9, 2), ones(1, 9, 4));
   const indices = mla.selectTopK(ones(1, 2, 2, 4), ones(1, 2, 2), 3);
   mla.attend(ones(1, 2, 2, 8), ones(1, 2, 2, 2), { scale: 1, indices });
-  device.context.driver.prefault([{ block: indices.block, offset: 0, bytes: indices.byteLength }]);
+  contextOf(device).driver.prefault([{ block: indices[BLOCK], offset: 0, bytes: indices.byteLength }]);
 }
 
 function recordPackets(device) {

@@ -1,4 +1,3 @@
-import * as check from '../util/check';
 import {
   FLOAT_TYPES,
   type FloatType,
@@ -9,9 +8,15 @@ import {
   STORAGE_TYPES,
   type StorageType,
 } from '../device/dtype';
+import {
+  FullRetention,
+  type Retention,
+  RingRetention,
+  WindowRetention,
+} from '../sequence/retention';
+import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import type { LayerSpec } from '../sequence/spec';
-import { checkMaxTokens } from './arguments';
+import { checkMaxTokens, type Description } from './description';
 
 /** The geometry of a `KVCache`. */
 export interface KVCacheOptions {
@@ -112,19 +117,19 @@ function checkGroups({ headDim, valueDim, dtype, valueDtype, groupSize }: KVGeom
   );
 }
 
-export function kvSpec(geometry: KVGeometry): LayerSpec {
-  const { kvHeads, groupSize, scaleDtype, window = Infinity, maxTokens = Infinity } = geometry;
-  return {
-    signature: window === Infinity ? 'kv:full' : 'kv:sliding',
-    planes: [
-      new Plane('keys', geometry.dtype, kvHeads, geometry.headDim, groupSize, scaleDtype),
-      new Plane('values', geometry.valueDtype, kvHeads, geometry.valueDim, groupSize, scaleDtype),
-    ],
-    window,
-    sinks: geometry.sinks,
-    slack: geometry.rewindSlack,
-    maxTokens,
-    contiguous: geometry.contiguous,
-    recurrent: false,
-  };
+function retentionOf({ window, sinks, rewindSlack, contiguous }: KVGeometry): Retention {
+  if (window === undefined) return new FullRetention();
+  return new (contiguous ? RingRetention : WindowRetention)(window, sinks, rewindSlack);
+}
+
+export function describeKV(given: unknown): Description<KVGeometry> {
+  const options = checkKVOptions(given);
+  const { kvHeads, groupSize, scaleDtype, maxTokens = Infinity, contiguous } = options;
+  const planes = [
+    new Plane('keys', options.dtype, kvHeads, options.headDim, groupSize, scaleDtype),
+    new Plane('values', options.valueDtype, kvHeads, options.valueDim, groupSize, scaleDtype),
+  ];
+  const signature = options.window === undefined ? 'kv:full' : 'kv:sliding';
+  const retention = retentionOf(options);
+  return { spec: { signature, planes, hasHeads: true, retention, maxTokens, contiguous }, options };
 }

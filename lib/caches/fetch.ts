@@ -1,0 +1,119 @@
+// Copies what a cache holds into tensors of the caller's.
+
+import { FLOAT_TYPES, type FloatType, isQuantized, LAYOUTS, type Layout } from '../device/dtype';
+import { checkOutput, denseOf, operandOf } from '../device/input';
+import { owning, type OwnsTensors, Tensor } from '../device/tensor';
+import type { Transaction } from '../memory/transaction';
+import { OPEN_ENDED } from '../sequence/activity';
+import type { Layer } from '../sequence/layer';
+import type { Row } from '../sequence/row';
+import { type Columns, columnsOf, type LayerCounters } from '../sequence/view';
+import * as check from '../util/check';
+import { expected } from '../util/errors';
+import { DESCRIPTION, type LayerCache, layerOf } from './layer-cache';
+
+/** The options of `fetch`. `Tensors` are those of its result. */
+export interface FetchOptions<Tensors> {
+  /** Gives all that the last `queries` columns see. Default: what the last one sees. */
+  queries?: number;
+  /** Leaves out the positions before this one. */
+  start?: number;
+  /** Default `'BTHD'`. */
+  layout?: Layout;
+  /** Default: the cache's own, or `'f32'` for quantized values. */
+  dtype?: FloatType;
+  /** Tensors of exactly the result's shapes to fill, in place of new ones. */
+  out?: Partial<Tensors>;
+}
+
+/** The caller's own copies. Disposing the result disposes the tensors that the fetch made. */
+export type Fetched<Tensors> = Tensors &
+  OwnsTensors & {
+    /** How many columns of zeros each row begins with. */
+    leftPad: number[];
+  };
+
+/** @internal */
+export interface FetchRequest {
+  queries: number | undefined;
+  start: number;
+  layout: Layout;
+  dtype: FloatType | undefined;
+  /** For each plane, what the caller gave to fill. */
+  out: unknown[];
+}
+
+/** @internal */
+export function checkFetch(cache: LayerCache, options: unknown): FetchRequest {
+  const given = check.options('options', options, ['queries', 'start', 'layout', 'dtype', 'out']);
+  const { queries, start = 0, layout = 'BTHD', dtype } = given;
+  const { planes, absent = [] } = cache[DESCRIPTION].spec;
+  const names = planes.map(({ name }) => name);
+  // The result of an earlier fetch can be passed back as it is.
+  const out = check.options('out', given.out, [...names, ...absent, 'leftPad']);
+  const request = {
+    queries: queries === undefined ? undefined : check.integer('queries', queries, 1),
+    start: check.integer('start', start),
+    layout: check.oneOf('layout', layout, LAYOUTS),
+    dtype: dtype === undefined ? undefined : check.oneOf('dtype', dtype, FLOAT_TYPES),
+    out: names.map((name) => out[name]),
+  };
+  layerOf(cache).assertCan('fetch', OPEN_ENDED);
+  return request;
+}
+
+/** @internal Copies out `rows`, whose counters at the commit will be `counters`. */
+export function planFetch<Tensors>(
+  layer: Layer,
+  rows: readonly Row[],
+  counters: LayerCounters,
+  request: FetchRequest,
+  tx: Transaction,
+): Fetched<Tensors> {
+  const { context } = layer;
+  const { planes, hasHeads, absent = [] } = layer.spec;
+  const { layout, out } = request;
+  const columns = columnsOf(counters, request.queries, request.start);
+  const made: Tensor[] = [];
+  tx.onAbort(() => made.forEach((tensor) => tensor.dispose()));
+
+  const tensors = planes.map(({ name, dtype, heads, dim }, i) => {
+    const shape = [rows.length, columns.width, dim];
+    if (hasHeads) shape.splice(layout === 'BHTD' ? 1 : 2, 0, heads);
+    if (out[i] === undefined) {
+      made.push(
+        Tensor.allocate(context, shape, request.dtype ?? (isQuantized(dtype) ? 'f32' : dtype)),
+      );
+      return made[made.length - 1];
+    }
+    if (out.indexOf(out[i]) < i) throw expected('out', 'a separate tensor for each plane', name);
+    const dtypes = request.dtype ? [request.dtype] : FLOAT_TYPES;
+    return checkOutput(context, `out.${name}`, out[i], shape, dtypes);
+  });
+  if (columns.width > 0) tx.onCommit(() => copyOut(layer, rows, columns, tensors, layout));
+
+  const result = Object.fromEntries<unknown>([
+    ...planes.map(({ name }, i) => [name, tensors[i]] as const),
+    ...absent.map((name) => [name, null] as const),
+    ['leftPad', columns.leftPad],
+  ]);
+  return owning(result, made) as Fetched<Tensors>;
+}
+
+function copyOut(
+  { context, spec: { planes } }: Layer,
+  rows: readonly Row[],
+  { ranges, leftPad }: Columns,
+  out: Tensor[],
+  layout: Layout,
+): void {
+  const tensors = planes.map(({ name, heads }, i) =>
+    denseOf(operandOf(context, name, { data: out[i], layout }), { heads }),
+  );
+  const extents = rows.map((row, index) => ({
+    row: index,
+    column: leftPad[index],
+    extents: ranges[index].flatMap(({ start, end }) => row.extentsIn(start, end)),
+  }));
+  context.driver.fetch({ planes, tensors, rows: extents }, leftPad);
+}

@@ -1,0 +1,167 @@
+import type { Context } from '../device/context';
+import type { Range } from '../memory/page';
+import { Transaction } from '../memory/transaction';
+import { MetalKVError } from '../util/errors';
+import { type ActivityKind, IDLE } from './activity';
+import { Image, type LayerImage } from './image';
+import type { Layer } from './layer';
+import type { Fill, Row } from './row';
+import { Schedule } from './schedule';
+
+/**
+ * The layers of one cache, which change together or not at all. Its methods trust their arguments,
+ * and that the layers are in a state to do what is asked: `assertCan` and `assertAligned` check that.
+ */
+export class Stack {
+  readonly context: Context;
+
+  constructor(
+    /** One layer, or all those of a model. */
+    readonly layers: readonly Layer[],
+    /** Equal for caches that can exchange rows. It is part of the keys of stored prefixes. */
+    readonly geometry: string,
+  ) {
+    this.context = layers[0].context;
+  }
+
+  /** The layer that is furthest behind. In the middle of a forward pass it speaks for them all. */
+  get laggard(): Layer {
+    return this.layers.reduce((behind, layer) => (layer.offset < behind.offset ? layer : behind));
+  }
+
+  /** The most tokens that a row may have. */
+  get bound(): number {
+    return this.layers.reduce((least, layer) => Math.min(least, layer.bound), Infinity);
+  }
+
+  /** Throws unless every layer is idle, or in the middle of something in `allowed`. */
+  assertCan(action: string, allowed?: readonly ActivityKind[]): void {
+    for (const layer of this.layers) layer.assertCan(action, allowed);
+  }
+
+  /** Like `assertCan`, and every layer has to stand at the same offsets. */
+  assertAligned(action: string, allowed?: readonly ActivityKind[]): void {
+    this.assertCan(action, allowed);
+    const { layers } = this;
+    const first = layers[0].rows;
+    const odd = layers.findIndex(
+      ({ rows }) =>
+        rows.length !== first.length || rows.some((row, i) => row.length !== first[i].length),
+    );
+    if (odd < 0) return;
+    const offsets = ({ rows }: Layer): string => `[${rows.map((row) => row.length).join(', ')}]`;
+    throw new MetalKVError(
+      'ERR_STATE',
+      `Cannot ${action} while layer 0 stands at ${offsets(layers[0])} and layer ${odd} at ` +
+        `${offsets(layers[odd])}; finish the step, or rewind`,
+    );
+  }
+
+  /** Plans a change of each layer, and commits them all or none. */
+  change(plan: (layer: Layer, tx: Transaction, index: number) => void): void {
+    Transaction.run((tx) => this.layers.forEach((layer, index) => plan(layer, tx, index)));
+  }
+
+  /** Keeps all calls off the cache until the result is called. */
+  lock(): () => void {
+    for (const layer of this.layers) layer.activity = { kind: 'restore' };
+    return () => this.layers.forEach((layer) => (layer.activity = IDLE));
+  }
+
+  /** Takes the bounds of `source`, and a copy of the rows that `choose` gives of each layer. */
+  copyFrom(source: Stack, choose: (rows: readonly Row[]) => readonly Row[]): void {
+    this.change((layer, tx, index) => {
+      layer.bound = source.layers[index].bound;
+      const rows = choose(source.layers[index].rows).map((row) => layer.planCopy(row, tx));
+      tx.onCommit(() => layer.replaceRows(rows));
+    });
+  }
+
+  /** Adds a copy of the rows of each source. One with no rows adds an empty row. */
+  merge(sources: readonly Stack[]): void {
+    this.change((layer, tx, index) => {
+      const added = sources.flatMap(({ layers }) => {
+        const { rows } = layers[index];
+        return rows.length > 0 ? rows : [layer.newRow()];
+      });
+      layer.assertCanHold(layer.rows.length + added.length);
+      const rows = layer.rows.concat(added.map((row) => layer.planCopy(row, tx)));
+      tx.onCommit(() => layer.replaceRows(rows));
+    });
+  }
+
+  /** Keeps those rows, in that order. */
+  select(indices: readonly number[]): void {
+    for (const layer of this.layers) layer.replaceRows(indices.map((index) => layer.rows[index]));
+  }
+
+  /** `columns` has, for each row, those of the coming appends that are its tokens. */
+  beginPrefill(columns: readonly Range[]): void {
+    this.change((layer, tx) => {
+      const rows = layer.planRows(columns.length, tx);
+      rows.forEach((row, i) => layer.assertFits(row.length + columns[i].end - columns[i].start));
+      tx.onCommit(() => {
+        rows.forEach((row, i) => (row.prefillColumns = columns[i]));
+        layer.activity = { kind: 'prefill', columns: 0 };
+      });
+    });
+  }
+
+  endPrefill(): void {
+    for (const layer of this.layers) layer.activity = IDLE;
+  }
+
+  /** Positions from `start` up to each row's fill. The caller owns the image. */
+  capture(start: number): Image {
+    const parts = Transaction.run((tx) =>
+      this.layers.map((layer) => layer.bareImage().planRows(layer.rows, start, Infinity, tx)),
+    );
+    return new Image(this.context, this.geometry, start, this.laggard.offset, parts);
+  }
+
+  /** All that the rows hold, with the slack of their windows. The caller releases the images. */
+  captureHeld(): LayerImage[] {
+    return Transaction.run((tx) =>
+      this.layers.map((layer) => layer.bareImage().planHeld(layer.rows, tx)),
+    );
+  }
+
+  /** Gives each layer of a new cache its rows, which `write` fills before their lengths are set. */
+  async populate(fills: readonly (readonly Fill[])[], write: () => Promise<void>): Promise<void> {
+    this.layers.forEach((layer, i) => layer.replaceRows(fills[i].map(() => layer.newRow())));
+    await write();
+    this.layers.forEach((layer, i) => {
+      layer.rows.forEach((row, r) => row.moveTo(fills[i][r].length, fills[i][r].oldest));
+      layer.changed();
+    });
+  }
+
+  /** Has a snapshot captured at each of the ascending `offsets`, as the one row reaches it. */
+  schedule(offsets: readonly number[]): void {
+    if (this.layers.some((layer) => layer.schedule)) {
+      const message = 'Snapshots are already scheduled; call takeSnapshots() first';
+      throw new MetalKVError('ERR_STATE', message);
+    }
+    for (const layer of this.layers) {
+      layer.schedule = new Schedule(layer.bareImage(), layer.offset, offsets);
+    }
+  }
+
+  /** Ends the schedule. An offset that no layer has captured gives null. */
+  takeScheduled(): (Image | null)[] {
+    const { layers } = this;
+    const { schedule } = layers[0];
+    if (layers.some((layer) => layer.schedule?.offsets !== schedule?.offsets)) {
+      throw new MetalKVError('ERR_STATE', "The model's layers do not have the same schedule");
+    }
+    const images = schedule?.offsets.map((end, i) => {
+      const captures = layers.map((layer) => layer.schedule?.captures[i]);
+      if (!captures.some(Boolean)) return null;
+      // A recurrent layer that had no state there leaves a bare range, which can still be merged.
+      const parts = captures.map((capture, index) => capture ?? layers[index].bareImage());
+      return new Image(this.context, this.geometry, schedule.startOf(i), end, parts);
+    });
+    for (const layer of layers) layer.schedule = null;
+    return images ?? [];
+  }
+}
