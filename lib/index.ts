@@ -46,7 +46,7 @@ export type { FloatType, Layout, StorageType, TensorType } from './device/dtype'
 export type { Float16ArrayLike, HostData, HostTarget } from './device/host-data';
 export type { HostInput, Input, TensorInput } from './device/input';
 export { type OwnsTensors, Tensor } from './device/tensor';
-export { type ErrorCode, MetalKVError } from './util/errors';
+export { type ErrorCode, type ErrorDetails, MetalKVError } from './util/errors';
 export { loadCache } from './formats/cache-file/load';
 export { saveCache } from './formats/cache-file/save';
 export type { LoadedCache, LoadOptions, SaveOptions } from './formats/options';

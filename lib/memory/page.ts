@@ -40,6 +40,11 @@ export class Page {
     readonly block: Block,
     readonly shape: PageShape,
   ) {}
+
+  /** Adds a reference, which `PageSupply.drop` takes away. */
+  retain(): void {
+    this.refs++;
+  }
 }
 
 /** Positions `[start, end)`. */

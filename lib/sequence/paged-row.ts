@@ -183,7 +183,7 @@ export class PagedRow extends Row {
     }
     if (more.length > 0 && last.page === more[0].page && last.end === more[0].start) {
       more[0] = { page: last.page, slot: last.slot, start: last.start, end: more[0].end };
-      last.page.refs--;
+      this.supply.drop(last.page);
       this.extents.pop();
     }
     for (const extent of more) this.extents.push(extent);
@@ -196,6 +196,6 @@ export class PagedRow extends Row {
 
 function share({ row, start, end }: RowRange): Extent[] {
   const extents = row.extentsIn(start, end);
-  for (const { page } of extents) page.refs++;
+  for (const { page } of extents) page.retain();
   return extents;
 }

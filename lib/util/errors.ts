@@ -15,6 +15,18 @@ export type ErrorCode =
   | 'ERR_DEVICE'
   | 'ERR_IO';
 
+/** The numbers behind an error, for a program to act on. Each is present where it applies. */
+export interface ErrorDetails {
+  /** With `ERR_OUT_OF_MEMORY`: the bytes that the call would have taken. */
+  readonly neededBytes?: number;
+  /** With `ERR_OUT_OF_MEMORY`: the bytes that were free or evictable, and not promised. */
+  readonly availableBytes?: number;
+  /** With `ERR_CAPACITY`: the row that would have grown too long. */
+  readonly row?: number;
+  /** With `ERR_CAPACITY`: the most tokens that the row could have had. */
+  readonly bound?: number;
+}
+
 /**
  * The one error class of the package. A call that throws it has changed nothing.
  *
@@ -26,14 +38,17 @@ export type ErrorCode =
 export class MetalKVError extends Error {
   /** The same for every code. */
   override readonly name = 'MetalKVError';
+  /** Numbers for a program. It is empty for most codes. */
+  declare readonly details: ErrorDetails;
 
   constructor(
     /** Why the call was refused. */
     readonly code: ErrorCode,
     message: string,
-    options?: { cause?: unknown },
+    options?: { cause?: unknown; details?: ErrorDetails },
   ) {
     super(message, options);
+    this.details = options?.details ?? {};
   }
 }
 
