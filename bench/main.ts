@@ -22,10 +22,15 @@ const SUITES = [
   'copy',
   'append',
   'batch',
+  'steps',
   'prefix',
+  'pressure',
+  'stores',
   'files',
   'first-token',
+  'serve',
   'llama',
+  'node-llama-cpp',
 ];
 
 const USAGE = `Usage: npm run bench -- [options] [suite...]
