@@ -2,8 +2,12 @@
 module.exports = {
   roots: ['<rootDir>/test'],
   testMatch: ['**/*.test.ts'],
-  // These need a download or a packed tarball, and have commands of their own.
-  testPathIgnorePatterns: ['/node_modules/', '/test/models/', '/test/server/', '/test/install/'],
+  // These need a download, a peer or a packed tarball, and have commands of their own.
+  testPathIgnorePatterns: [
+    '/node_modules/',
+    '/test/models/',
+    '/test/(install|node-llama-cpp|server)/',
+  ],
   transform: { '\\.ts$': ['ts-jest', { diagnostics: false }] },
   moduleNameMapper: {
     '^metal-kv$': '<rootDir>/lib/index.ts',
