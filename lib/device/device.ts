@@ -27,6 +27,12 @@ export interface MemoryUsage {
   reservedBytes: number;
   /** The memory limit. */
   limitBytes: number;
+  /** What is free or evictable, and not promised. A call that needs no more than this succeeds. */
+  availableBytes: number;
+  /** The part of `usedBytes` that only prefixes hold, and that they give up when memory is short. */
+  evictableBytes: number;
+  /** Pages that `initialize` has set aside, and that no token has used yet. */
+  promisedBytes: number;
   /** Live device buffers. */
   buffers: number;
 }
@@ -102,9 +108,15 @@ export class Device {
   /** How much memory it holds. */
   memory(): MemoryUsage {
     const { pool, fixedBuffers } = this.#openContext();
-    const { usedBytes, reservedBytes, buffers, options } = pool;
-    const { limitBytes } = options;
-    return { usedBytes, reservedBytes, limitBytes, buffers: buffers + fixedBuffers };
+    return {
+      usedBytes: pool.usedBytes,
+      reservedBytes: pool.reservedBytes,
+      limitBytes: pool.options.limitBytes,
+      availableBytes: pool.availableBytes,
+      evictableBytes: pool.evictableBytes,
+      promisedBytes: pool.spareBytes,
+      buffers: pool.buffers + fixedBuffers,
+    };
   }
 
   /** How much work it has done. */

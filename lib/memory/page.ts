@@ -35,6 +35,8 @@ export class PageShape {
 export class Page {
   /** How many extents of rows lie on it. With more than one, nobody may write to it. */
   refs = 1;
+  /** How many of `refs` a `Reclaimer` would give up. With all of them, the page is evictable. */
+  softRefs = 0;
 
   constructor(
     readonly block: Block,
@@ -43,7 +45,28 @@ export class Page {
 
   /** Adds a reference, which `PageSupply.drop` takes away. */
   retain(): void {
-    this.refs++;
+    if (this.refs++ === this.softRefs) this.setEvictable(false);
+  }
+
+  /** Takes a reference away, which must not be a soft one. True if it was the last. */
+  release(): boolean {
+    if (--this.refs === 0) return true;
+    if (this.refs === this.softRefs) this.setEvictable(true);
+    return false;
+  }
+
+  /** Makes one reference soft. Its holder has to be one of the pool's reclaimers. */
+  soften(): void {
+    if (++this.softRefs === this.refs) this.setEvictable(true);
+  }
+
+  /** Undoes one `soften`: before the reference is dropped, and while it may not be evicted. */
+  harden(): void {
+    if (this.softRefs-- === this.refs) this.setEvictable(false);
+  }
+
+  private setEvictable(evictable: boolean): void {
+    this.block.slab.tally.evictableBytes += evictable ? this.shape.bytes : -this.shape.bytes;
   }
 }
 

@@ -1,5 +1,6 @@
 import { MetalKVError } from '../util/errors';
 import { Block, bufferAbove, bufferBelow, footprint, Slab } from './slab';
+import type { Transaction } from './transaction';
 
 /** A byte copy between blocks, with offsets from their starts. */
 export interface BlockCopy {
@@ -21,7 +22,6 @@ export interface Backing {
 
 /** Holds memory that it would rather lose than see a request fail. */
 export interface Reclaimer {
-  readonly bytes: number;
   /** Gives up its least valuable entry. False if it has none to give. */
   evictOne(): boolean;
 }
@@ -39,6 +39,13 @@ export interface PoolOptions {
 /** Pages and tensors live for very different times, so they keep to separate slabs if they can. */
 export type Heap = 'pages' | 'tensors';
 
+/** `count` blocks of `bytes` each: pages in shared buffers, or blocks with a buffer each. */
+export interface Demand {
+  kind: 'pages' | 'own';
+  bytes: number;
+  count: number;
+}
+
 const MAX_SLAB_BYTES = 2 ** 30;
 
 /** Device memory under a limit: blocks in a few large slabs. Growth adds a slab and copies nothing. */
@@ -50,6 +57,7 @@ export class Pool {
   /** Bytes of blocks that quotas keep for later. They are allocated, but not in use. */
   spareBytes = 0;
   private allocatedBytes = 0;
+  private readonly tally = { evictableBytes: 0 };
   private slabs: Slab[] = [];
   /** Single-block buffers that were freed while queued work still touched them. */
   private readonly retired = new Set<Slab>();
@@ -67,12 +75,36 @@ export class Pool {
     return this.allocatedBytes - this.spareBytes;
   }
 
+  get evictableBytes(): number {
+    return this.tally.evictableBytes;
+  }
+
+  get availableBytes(): number {
+    const { limitBytes, fixedBytes } = this.options;
+    return bufferBelow(limitBytes - fixedBytes - this.allocatedBytes + this.evictableBytes);
+  }
+
+  /** What the demands take out of `availableBytes`, with their rounding. */
+  bytesNeeded(demands: readonly Demand[]): number {
+    const sizeOf = ({ kind, bytes }: Demand): number =>
+      kind === 'own' ? bufferAbove(bytes) : footprint(bytes);
+    return demands.reduce((sum, demand) => sum + sizeOf(demand) * demand.count, 0);
+  }
+
+  canAllocate(demands: readonly Demand[]): boolean {
+    return this.bytesNeeded(demands) <= this.availableBytes;
+  }
+
+  assertRoom(demands: readonly Demand[]): void {
+    if (!this.canAllocate(demands)) throw this.outOfMemory(this.bytesNeeded(demands));
+  }
+
   get buffers(): number {
     return this.slabs.length;
   }
 
   /** `count` blocks or none. At the limit this may evict prefixes and move unpinned blocks. */
-  allocate(heap: Heap, bytes: number, count: number): Block[] {
+  allocate(heap: Heap, bytes: number, count: number, _tx?: Transaction): Block[] {
     const blocks: Block[] = [];
     try {
       this.checkPossible(bytes, count);
@@ -112,7 +144,7 @@ export class Pool {
 
   /** A block over an engine's buffer, which does not count toward the limit. */
   adopt(buffer: number, bytes: number): Block {
-    const slab = new Slab(buffer, 0, 'foreign');
+    const slab = new Slab(buffer, 0, 'foreign', this.tally);
     this.slabs.push(slab);
     const block = new Block(slab, 0, bytes);
     slab.blocks.add(block);
@@ -163,12 +195,13 @@ export class Pool {
   checkPossible(bytes: number, count: number): void {
     const { limitBytes, fixedBytes, maxBufferBytes } = this.options;
     let shortfall = this.allocatedBytes + bytes * count - (limitBytes - fixedBytes);
-    if (shortfall > 0) for (const reclaimer of this.reclaimers) shortfall -= reclaimer.bytes;
+    if (shortfall > 0 && this.reclaimers.size > 0) shortfall -= this.allocatedBytes;
     if (shortfall > 0) throw this.outOfMemory(bytes * count);
     if (bytes > maxBufferBytes) {
       throw new MetalKVError(
         'ERR_OUT_OF_MEMORY',
         `Cannot allocate ${bytes} bytes in one piece: the device's largest buffer is ${maxBufferBytes}`,
+        { details: { neededBytes: bytes * count, availableBytes: this.availableBytes } },
       );
     }
   }
@@ -266,7 +299,7 @@ export class Pool {
   }
 
   private addSlab(bytes: number, kind: Slab['kind']): Slab {
-    const slab = new Slab(this.backing.allocate(bytes), bytes, kind);
+    const slab = new Slab(this.backing.allocate(bytes), bytes, kind, this.tally);
     this.slabs.push(slab);
     this.reservedBytes += bytes;
     return slab;
@@ -300,6 +333,7 @@ export class Pool {
       `Cannot allocate ${bytes} bytes under the memory limit of ${limitBytes}: ` +
         `${this.usedBytes - takenSoFar} are in use, ${this.spareBytes} are reserved by ` +
         `initialize(), and ${fixedBytes} are the device's own`,
+      { details: { neededBytes: bytes, availableBytes: this.availableBytes + takenSoFar } },
     );
   }
 }

@@ -39,6 +39,7 @@ export class Slab {
     readonly buffer: number,
     readonly bytes: number,
     readonly kind: 'pages' | 'tensors' | 'own' | 'foreign',
+    readonly tally: { evictableBytes: number },
   ) {
     this.freeBytes = bytes;
     this.holes = [{ start: 0, end: bytes }];

@@ -30,7 +30,7 @@ export class PageSupply {
 
   /** Drops one reference. */
   drop(page: Page): void {
-    if (--page.refs > 0) return;
+    if (!page.release()) return;
     if (!this.keepsSpares) return this.pool.freePage(page.block, this.shape.bytes);
     this.spares.push(page.block);
     this.pool.spareBytes += this.shape.bytes;
