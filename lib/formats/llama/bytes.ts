@@ -20,6 +20,11 @@ export function viewOf(bytes: Uint8Array): DataView {
   return new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
 }
 
+/** Little-endian 32-bit integers. */
+export function encodeWords(words: ArrayLike<number>): Buffer {
+  return Buffer.from(Int32Array.from(words).buffer);
+}
+
 export function copyBytes(
   source: Uint8Array,
   from: number,

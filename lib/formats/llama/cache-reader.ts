@@ -29,11 +29,21 @@ export interface Plane {
   unitBytes: number;
 }
 
+/** The sizes of the Hadamard matrices that keys and values were multiplied by. 0 means none. */
+export interface Rotation {
+  readonly keys: number;
+  readonly values: number;
+}
+
+const ROTATION_BYTES = 8;
+
 /** A stream that has cells. Its range is that of its cell table. */
 export interface Stream extends CellTable {
   /** Each cell's position. Empty until the layout is settled: a wrong guess could make it huge. */
   positions: Runs;
   transposedValues: boolean;
+  /** Recorded from version 4 on. */
+  rotation: Rotation | null;
   keys: Plane[];
   values: Plane[];
 }
@@ -47,8 +57,7 @@ export interface Cache {
 /** What a state does not say about itself. */
 export interface Layout {
   cellExtBytes: number;
-  /** Bytes between the layer count and the first plane. */
-  layerExtBytes: number;
+  hasRotation: boolean;
   hasValues: boolean;
 }
 
@@ -97,11 +106,17 @@ export class CacheReader {
 
     const transposedValues = (yield* this.u32('the flag for transposed V', 0, 1)) === 1;
     const layers = yield* this.u32('the layer count', 0, MAX_LAYERS);
-    this.skip('the stream header', this.layout.layerExtBytes);
+    const rotation = layout.hasRotation ? yield* this.rotation() : null;
     const keys = yield* this.planes('K', layers, cells, false);
     const valueLayers = this.layout.hasValues ? layers : 0;
     const values = yield* this.planes('V', valueLayers, cells, transposedValues);
-    return { ...table, positions: new Runs(), transposedValues, keys, values };
+    return { ...table, positions: new Runs(), transposedValues, rotation, keys, values };
+  }
+
+  private *rotation(): Steps<Rotation> {
+    const at = this.skip('the stream header', ROTATION_BYTES);
+    const sizes = viewOf(yield* this.source.read(at, ROTATION_BYTES));
+    return { keys: sizes.getUint32(0, true), values: sizes.getUint32(4, true) };
   }
 
   private *planes(name: string, count: number, cells: number, transposed: boolean): Steps<Plane[]> {

@@ -5,11 +5,14 @@ import { type InputFile, writeFully } from '../../util/io/file';
 import { allocate } from './bytes';
 import { CHUNK_BYTES, type Sink, type Source, type Steps } from './steps';
 
+/** What is needed of an `InputFile`. Bytes in memory can be one too. */
+export type Input = Pick<InputFile, 'size' | 'readInto'>;
+
 export class FileSource implements Source {
   readonly size: number;
   private buffer = allocate(CHUNK_BYTES);
 
-  constructor(private readonly file: InputFile) {
+  constructor(private readonly file: Input) {
     this.size = file.size;
   }
 

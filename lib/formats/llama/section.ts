@@ -5,7 +5,7 @@ import { Runs } from './runs';
 import { CHUNK_BYTES, type Source, type Steps } from './steps';
 
 /** Parent bytes that are worth reading in vain to save a read. */
-const READ_SLACK_BYTES = 32 * 1024;
+export const READ_SLACK_BYTES = 32 * 1024;
 
 /**
  * `lines` lines of `cells` units of `unitBytes` bytes. The parent has the same at `parentOffset`,

@@ -2,7 +2,7 @@
 // nowhere, so each possible layout is tried, and the one that explains the most bytes is kept.
 // A wrong guess can cost sharing but never correctness: the codec compares the bytes themselves.
 
-import { type ByteRange, viewOf } from './bytes';
+import { type ByteRange, encodeWords, viewOf } from './bytes';
 import {
   type Cache,
   CacheReader,
@@ -15,7 +15,7 @@ import { type CellTable, readCellTable } from './cell-table';
 import { Malformed, orMalformed } from './malformed';
 import type { Source, Steps } from './steps';
 
-const FILE_MAGIC = 0x67677371;
+export const FILE_MAGIC = 0x67677371;
 const FILE_HEADER_BYTES = 12;
 const MEMORY_MAGICS = [0xaf143cd8, 0x4c4c414d];
 const MEMORY_HEADER_BYTES = 8;
@@ -27,7 +27,6 @@ const LOOKALIKES = new Map([
 ]);
 
 const CELL_EXT_BYTES = [0, 8, 12];
-const LAYER_EXT_BYTES = [0, 8];
 
 /** Any caches past these count as tail. */
 const MAX_CACHES = 4;
@@ -77,8 +76,8 @@ function* guessStructure(source: Source, cellExtHint?: number): Steps<State | Ma
   const failures: Malformed[] = [];
   for (const cellExtBytes of cellExtHint === undefined ? CELL_EXT_BYTES : [cellExtHint]) {
     const tables = new Map<number, CellTable>();
-    for (const layerExtBytes of LAYER_EXT_BYTES) {
-      const guess = { source, tables, cellExtBytes, layerExtBytes };
+    for (const hasRotation of [false, true]) {
+      const guess = { source, tables, cellExtBytes, hasRotation };
       const caches = yield* readCaches(guess, preamble.tokens.end, MAX_CACHES);
       if (caches instanceof Malformed) {
         failures.push(caches);
@@ -163,6 +162,7 @@ function* readCachesAs(
   const first = yield* orMalformed(reader.read());
   if (first instanceof Malformed) return first;
   if (limit === 1 || first.end === guess.source.size) return [first];
+  if (yield* recurrentStateFollows(guess.source, first)) return [first];
   const rest = yield* readCaches(guess, first.end, limit - 1);
   return rest instanceof Malformed ? [first] : [first, ...rest];
 }
@@ -171,10 +171,19 @@ function* valuesFollow(source: Source, cache: Cache): Steps<boolean> {
   const stream = cache.streams.at(-1);
   if (!stream || cache.end + PLANE_HEADER_BYTES > source.size) return false;
   const header = viewOf(yield* source.read(cache.end, PLANE_HEADER_BYTES));
-  const plane = parsePlaneHeader(header, stream.transposedValues);
-  if (!plane) return false;
-  // Recurrent state begins with one cell at the last position, which reads as f16 rows that long.
-  return plane.type !== 1 || plane.unitBytes !== stream.lastPosition;
+  if (!parsePlaneHeader(header, stream.transposedValues)) return false;
+  return !(yield* recurrentStateFollows(source, cache));
+}
+
+/**
+ * Recurrent state begins with one cell, at the last position and in no sequence, and a flag of 0.
+ * That can also be read as a cache, or as a plane of f16.
+ */
+function* recurrentStateFollows(source: Source, { streams, end }: Cache): Steps<boolean> {
+  const stream = streams.findLast((stream) => stream !== null);
+  if (!stream) return false;
+  const start = encodeWords([1, stream.lastPosition, 0, 0]);
+  return end + start.length <= source.size && start.equals(yield* source.read(end, start.length));
 }
 
 function hasRows(caches: Cache[]): boolean {
