@@ -19,13 +19,7 @@ export interface Graph {
   readonly maxTokens: number;
 }
 
-const STATELESS_INPUTS = [
-  'input_ids',
-  'attention_mask',
-  'position_ids',
-  'use_cache_branch',
-  'num_logits_to_keep',
-];
+const STATELESS_INPUTS = ['input_ids', 'attention_mask', 'position_ids', 'num_logits_to_keep'];
 const STATE_INPUT = /^past_key_values\.(\d+)\.(?:key|value)$/;
 
 export function checkModel(model: unknown): PeerModel {
@@ -37,6 +31,11 @@ export function checkModel(model: unknown): PeerModel {
 /** Throws `ERR_UNSUPPORTED`, with the model's name, for state other than K/V for each token. */
 export function graphOf(model: PeerModel): Graph {
   const inputs = inputsOf(model);
+  if (inputs.some(({ name }) => name === 'use_cache_branch')) {
+    // Given several tokens after a past, it computes other logits, and reports no error.
+    const why = "it is a merged graph ('use_cache_branch'), which takes only one token after a past";
+    throw unsupported(model, `${why}. Export it again with a current Optimum`);
+  }
   const unknown = inputs.find(
     ({ name }) => !STATELESS_INPUTS.includes(name) && !STATE_INPUT.test(name),
   );

@@ -2,6 +2,7 @@ import { spawnSync } from 'node:child_process';
 import { join } from 'node:path';
 import { findAddon } from '../../device/addon';
 import { type Command, EXIT } from '../command';
+import { print } from '../terminal';
 
 const SCRIPT = join(__dirname, '../../../scripts/build-native.js');
 
@@ -17,7 +18,7 @@ and Python 3 on Linux.`,
     // The script says what went wrong.
     if (spawnSync(process.execPath, [SCRIPT], { stdio: 'inherit' }).status !== 0)
       return EXIT.failed;
-    console.log(`Done. metal-kv loads ${findAddon().path}`);
+    print(`Done. metal-kv loads ${findAddon().path}`);
     return EXIT.ok;
   },
 };

@@ -7,6 +7,7 @@ import { type Command, EXIT } from '../command';
 import { faultOf, KERNEL_CHECKS } from '../doctor/checks';
 import { measureSpeed, WORKLOAD } from '../doctor/speed';
 import { formatBytes, formatCount } from '../format';
+import { print } from '../terminal';
 import { version } from '../version';
 
 /** Prints as it goes, so that the report of a crash shows how far it came. */
@@ -14,11 +15,11 @@ class Report {
   problems = 0;
 
   section(title: string): void {
-    console.log(`\n${title}`);
+    print(`\n${title}`);
   }
 
   row(label: string, text: string): void {
-    console.log(`  ${label.padEnd(24)}${text.replaceAll('\n', '\n    ')}`);
+    print(`  ${label.padEnd(24)}${text.replaceAll('\n', '\n    ')}`);
   }
 
   problem(label: string, text: string): void {
@@ -103,7 +104,7 @@ the output into a bug report. If anything fails, the exit code is 1.`,
 
   run() {
     const report = new Report();
-    console.log(`metal-kv ${version()}`);
+    print(`metal-kv ${version()}`);
     describeSystem(report);
     const found = report.attempt('Addon', findAddon);
     if (found) {

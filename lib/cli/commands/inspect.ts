@@ -8,6 +8,7 @@ import { inspectLlama } from '../inspectors/llama';
 import { inspectSafetensors } from '../inspectors/safetensors';
 import { inspectStore } from '../inspectors/store';
 import { CELL_EXT_OPTION } from '../llama-options';
+import { print } from '../terminal';
 
 /** Asked in turn. None may need the addon. `inspectLlama` claims every file, so it stays last. */
 const INSPECTORS: Inspector[] = [inspectStore, inspectSafetensors, inspectLlama];
@@ -38,7 +39,7 @@ For anything else it says what is wrong, and the exit code is 1.`,
       const report = await inspector(subject, options);
       if (!report) continue;
       const { title, rows, data } = report;
-      console.log(options.json ? formatJson(data) : `${path}: ${title}\n${formatRows(rows)}`);
+      print(options.json ? formatJson(data) : `${path}: ${title}\n${formatRows(rows)}`);
       return EXIT.ok;
     }
     throw cannot('inspect', path, 'it is a directory with no entries of a DiskStore');

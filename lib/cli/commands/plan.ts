@@ -10,6 +10,7 @@ import { type Command, EXIT } from '../command';
 import { formatBytes, formatJson } from '../format';
 import { planFor } from '../plan/plan';
 import { formatPlan } from '../plan/table';
+import { print } from '../terminal';
 import { countOption, sizeOption } from '../values';
 
 /** Far more than any config, so that naming the weights by mistake does not read them. */
@@ -59,7 +60,7 @@ part of each page, and the device's own buffers.`,
     const config = await readConfig(path);
     const [memoryBytes, source] = memory === undefined ? defaultMemory() : [memory, ''];
     const plan = planFor(config, { memoryBytes, batch, contextTokens });
-    console.log(options.json ? formatJson(plan) : formatPlan(plan, source));
+    print(options.json ? formatJson(plan) : formatPlan(plan, source));
     return EXIT.ok;
   },
 };

@@ -3,6 +3,7 @@ import { type Command, EXIT } from '../command';
 import { formatBytes, formatJson, formatPercent } from '../format';
 import { CELL_EXT_OPTION, cellExtBytesOf, parentIdOf } from '../llama-options';
 import { withProgress } from '../progress';
+import { print, printError } from '../terminal';
 import { sizeOption } from '../values';
 
 export const command: Command = {
@@ -29,7 +30,7 @@ If the two have too little in common, nothing is written and the exit code is 3.
       encodeFileOrRefuse(child, parent, output, { ...settings, onProgress }),
     );
     if ('reason' in result) {
-      console.error(`metal-kv: No delta was written, because ${result.reason}`);
+      printError(`metal-kv: No delta was written, because ${result.reason}`);
       return result.isBadInput ? EXIT.failed : EXIT.nothingToDo;
     }
 
@@ -39,7 +40,7 @@ If the two have too little in common, nothing is written and the exit code is 3.
       `Wrote ${output}: ${formatBytes(deltaBytes)} in place of ${formatBytes(stateBytes)}, ` +
       `which saves ${formatBytes(saved)} (${formatPercent(saved / stateBytes)}).\n` +
       `Keep ${parentPath}: the delta cannot be restored without it.`;
-    console.log(options.json ? formatJson(result) : summary);
+    print(options.json ? formatJson(result) : summary);
     return EXIT.ok;
   },
 };

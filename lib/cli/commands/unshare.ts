@@ -3,6 +3,7 @@ import { type Command, EXIT } from '../command';
 import { formatBytes, formatJson } from '../format';
 import { parentIdOf } from '../llama-options';
 import { withProgress } from '../progress';
+import { print } from '../terminal';
 
 export const command: Command = {
   description: `\
@@ -25,7 +26,7 @@ Nothing is written unless DELTA is undamaged and PARENT is the very same state.`
     const summary =
       `Wrote ${output}: ${formatBytes(sizes.stateBytes)}, ` +
       `with ${formatBytes(sizes.sharedBytes)} of keys and values from ${parentPath}.`;
-    console.log(options.json ? formatJson(sizes) : summary);
+    print(options.json ? formatJson(sizes) : summary);
     return EXIT.ok;
   },
 };

@@ -63,7 +63,6 @@ function rowsOf(format: string, contents: Contents, layers: readonly Layer[]): R
     ['Format', format],
     ['Tokens', describeRows(contents.rowOffsets)],
     ...[...counts].map(([text, count]): Row => [formatCount(count, 'layer'), text]),
-    // show() escapes what could steer a terminal.
     ...Object.entries(contents.metadata).map(([key, value]): Row => [
       'Metadata',
       `${show(key)}: ${show(value)}`,

@@ -1,9 +1,11 @@
 // A PrefixStore with time-outs, checked entries and counters.
 
-import { messageOf, MetalKVError } from '../../util/errors';
-import { groupsOf } from '../../util/io/pacing';
+import { types } from 'node:util';
+import { expected, messageOf, MetalKVError } from '../../util/errors';
+import { forEachOverlapped, groupsOf } from '../../util/io/pacing';
+import { printable } from '../../util/printable';
 import { faultOf, payloadOf, seal } from './entry';
-import type { PrefixStore, StoreStats } from './prefix-store';
+import { ContainedStall, type PrefixStore, type StoreStats } from './prefix-store';
 
 const DEFAULT_TIMEOUT_MS = 5000;
 /** How long a call that timed out and has not ended makes later ones fail at once. */
@@ -60,6 +62,8 @@ export class Connection {
   async read(key: string, spare?: Uint8Array): Promise<Uint8Array | 'absent' | 'damaged'> {
     const value = await this.call((signal) => this.store.get(key, signal, spare));
     if (value === null || value === undefined) return 'absent';
+    // The client is at fault, as one is that decodes bytes as text. The entry may well be sound.
+    if (!types.isUint8Array(value)) throw expected("the store's value", 'a Uint8Array', typeof value);
     const fault = faultOf(key, value, spare && payloadOf(spare).length);
     if (fault === undefined) {
       this.totals.bytesRead += value.length;
@@ -67,7 +71,7 @@ export class Connection {
     }
     this.totals.damaged++;
     this.totals.lastError = `The entry ${key} is damaged: ${fault}`;
-    await this.call((signal) => this.store.delete(key, signal)).catch((e) => this.report(e));
+    await this.delete([key]).catch((e) => this.report(e));
     return 'damaged';
   }
 
@@ -78,10 +82,14 @@ export class Connection {
     this.totals.bytesWritten += bytes;
   }
 
+  async delete(keys: readonly string[]): Promise<void> {
+    await forEachOverlapped(keys, (key) => this.call((signal) => this.store.delete(key, signal)));
+  }
+
   report(error: unknown): void {
     this.totals.errors++;
     if (error instanceof Timeout) this.totals.timeouts++;
-    this.totals.lastError = messageOf(error);
+    this.totals.lastError = printable(messageOf(error));
   }
 
   private async call<T>(work: (signal: AbortSignal) => Promise<T>): Promise<T> {
@@ -103,7 +111,8 @@ export class Connection {
         controller.abort(error);
         this.pausedUntil = performance.now() + PAUSE_MS;
         // A late answer shows that it is back. A rejection may only be the abort's doing.
-        answer.then(() => (this.pausedUntil = 0)).catch(() => {});
+        const resume = (): number => (this.pausedUntil = 0);
+        answer.then(resume, (reason) => reason instanceof ContainedStall && resume());
       }
       throw error;
     } finally {

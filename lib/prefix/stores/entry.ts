@@ -1,6 +1,5 @@
 // Every value in a store: a header of 16 bytes, then the payload. See docs/formats.md.
 
-import { types } from 'node:util';
 import { crc32 } from 'node:zlib';
 
 export const STORE_VERSION = 1;
@@ -27,8 +26,7 @@ export function seal(key: string, entry: Buffer): Buffer {
 }
 
 /** What is wrong with the value of `key`, if anything. */
-export function faultOf(key: string, value: unknown, payloadBytes?: number): string | undefined {
-  if (!types.isUint8Array(value)) return 'it is not a Uint8Array';
+export function faultOf(key: string, value: Uint8Array, payloadBytes?: number): string | undefined {
   const entry = Buffer.from(value.buffer, value.byteOffset, value.length);
   if (entry.length < HEADER_BYTES) return 'it is cut short';
   if (entry.toString('latin1', 0, MAGIC.length) !== MAGIC) return 'metal-kv did not write it';

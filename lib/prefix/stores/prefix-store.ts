@@ -1,5 +1,5 @@
 import * as check from '../../util/check';
-import { expected } from '../../util/errors';
+import { expected, MetalKVError } from '../../util/errors';
 
 /**
  * Bytes under keys, behind the memory of a `PrefixCache`. That does the addressing, the checksums
@@ -38,7 +38,7 @@ export interface PrefixStore {
   set(key: string, value: Uint8Array, signal?: AbortSignal): Promise<void>;
   /** Whether each key has a value. */
   has(keys: readonly string[], signal?: AbortSignal): Promise<boolean[]>;
-  /** Removes a value that was found damaged, if it is still there. */
+  /** Removes a value, if it is still there. */
   delete(key: string, signal?: AbortSignal): Promise<void>;
   /** Marks values as just used. Earlier keys are worth more: each is needed to use the next. */
   touch?(keys: readonly string[], signal?: AbortSignal): Promise<void>;
@@ -71,6 +71,12 @@ export interface StoreStats {
   /** The message of the latest error or damage, or null. */
   lastError: string | null;
 }
+
+/**
+ * @internal What a store of this package rejects with at a time-out if the rest of it still works,
+ * or it will now fail at once by itself. Other calls then need not be held back.
+ */
+export class ContainedStall extends MetalKVError {}
 
 const MAX_TIMEOUT_MS = 2 ** 31 - 1;
 
