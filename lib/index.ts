@@ -52,6 +52,7 @@ export { saveCache } from './formats/cache-file/save';
 export type { LoadedCache, LoadOptions, SaveOptions } from './formats/options';
 export type { Mask } from './sequence/view';
 export {
+  type InsertOptions,
   PrefixCache,
   type PrefixCacheOptions,
   type PrefixStats,

@@ -2,6 +2,8 @@ import { type Cache, checkCache, stackOf } from '../caches/cache';
 import type { Context, Resource } from '../device/context';
 import { contextOf, type Device } from '../device/device';
 import { assertLive, Handle, LIFETIME, Lifetime } from '../device/handle';
+import { Transaction } from '../memory/transaction';
+import { Image } from '../sequence/image';
 import { restoreChain } from '../sequence/restore';
 import type { Stack } from '../sequence/stack';
 import * as check from '../util/check';
@@ -26,6 +28,12 @@ export interface PrefixCacheOptions {
 export interface PromptOptions {
   /** Prompts share state only under the same salt: a tenant, an adapter, the hash of an image. */
   salt?: string;
+}
+
+/** The options of `PrefixCache.insert`. */
+export interface InsertOptions extends PromptOptions {
+  /** The row to keep. A batch needs it. */
+  row?: number;
 }
 
 /** What `PrefixCache.stats` reports. */
@@ -113,17 +121,23 @@ export class PrefixCache extends Handle {
    * before the call returns, and is a checkpoint for windows and recurrent state.
    */
   // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
-  async insert(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<void> {
-    const { stack, key, prompt } = this.#request(cache, tokens, options);
-    assertSingleRow(stack);
+  async insert(cache: Cache, tokens: Tokens, options?: InsertOptions): Promise<void> {
+    const { row: given, ...rest } = check.options('options', options, ['salt', 'row']);
+    const { stack, key, prompt } = this.#request(cache, tokens, rest);
+    if (given === undefined) assertSingleRow(stack);
     stack.assertAligned('insert a prefix');
-    const { offset } = cache;
+    const { rows } = stack.layers[0];
+    const row = given === undefined ? 0 : check.index('row', given, rows.length);
+    const offset = rows.at(row)?.length ?? 0;
     if (prompt.tokens.length < offset) {
       const what = `at least ${offset}, the cache's offset,`;
       throw expected('the length of tokens', what, prompt.tokens.length, 'ERR_SHAPE_MISMATCH');
     }
     if (offset === 0) return;
-    const image = stack.capture(0);
+    const parts = Transaction.run((tx) =>
+      stack.layers.map((layer) => layer.bareImage().planRows([layer.rows[row]], 0, offset, tx)),
+    );
+    const image = new Image(stack.context, stack.geometry, 0, offset, parts);
     // One that could never fit would only push all the others out.
     if (image.byteLength <= this.maxBytes) this.#tree.insert(key, prompt.tokens, image);
     if (this.#tier)
@@ -175,10 +189,14 @@ export class PrefixCache extends Handle {
     const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
     if (reusable >= limit) return;
     const unpin = this.#tree.pin(path);
-    const image = await this.#tier.load(stack, prompt, reusable, limit).finally(unpin);
-    if (!image || stack.context.driver.closed) return;
-    if (!this.disposed) this.#tree.insert(key, prompt.tokens, image);
-    image.release();
+    try {
+      const image = await this.#tier.load(stack, prompt, reusable, limit);
+      if (!image || stack.context.driver.closed) return;
+      if (!this.disposed) this.#tree.insert(key, prompt.tokens, image);
+      image.release();
+    } finally {
+      unpin();
+    }
   }
 
   #restoreFromTree({ stack, prompt, key, limit }: Request): number {
