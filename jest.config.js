@@ -6,7 +6,7 @@ module.exports = {
   testPathIgnorePatterns: [
     '/node_modules/',
     '/test/models/',
-    '/test/(install|node-llama-cpp|server)/',
+    '/test/(examples|install|node-llama-cpp|server)/',
   ],
   transform: { '\\.ts$': ['ts-jest', { diagnostics: false }] },
   moduleNameMapper: {
