@@ -2,8 +2,10 @@
 
 import type { Readable } from 'node:stream';
 import { types } from 'node:util';
-import { expected, messageOf, MetalKVError } from '../util/errors';
+import { untilAborted } from '../util/abort';
+import { expected, MetalKVError } from '../util/errors';
 import type { InputFile } from '../util/io/file';
+import { streamFailure } from '../util/io/stream';
 
 export interface Source {
   /** How errors call it. */
@@ -29,7 +31,8 @@ export function fileSource(file: InputFile): Source {
   };
 }
 
-export function streamSource(stream: Readable): Source {
+/** `signal` ends a read that waits for the stream. */
+export function streamSource(stream: Readable, signal?: AbortSignal): Source {
   const chunks: AsyncIterator<unknown> = stream[Symbol.asyncIterator]();
   let rest: Uint8Array = new Uint8Array();
   let latest = Promise.resolve(0);
@@ -38,7 +41,9 @@ export function streamSource(stream: Readable): Source {
     let filled = 0;
     while (filled < target.length) {
       if (rest.length === 0) {
-        const next = await chunks.next().catch((error) => streamFailure('read', error));
+        const next = await untilAborted(chunks.next(), signal).catch((error) =>
+          streamFailure('read', error),
+        );
         if (next.done) break;
         if (!types.isUint8Array(next.value)) throw expected('source', 'bytes', next.value);
         rest = next.value;
@@ -52,13 +57,6 @@ export function streamSource(stream: Readable): Source {
   }
 
   return { name: 'the stream', read: (target) => (latest = latest.then(() => fill(target))) };
-}
-
-/** Throws a stream's own error as `ERR_IO`. */
-export function streamFailure(action: 'read' | 'write', error: unknown): never {
-  if (error instanceof MetalKVError) throw error;
-  const message = `Cannot ${action} the stream: ${messageOf(error)}`;
-  throw new MetalKVError('ERR_IO', message, { cause: error });
 }
 
 /** The error "Cannot load `source`: `reason`". */

@@ -1,4 +1,3 @@
-import { addAbortSignal, type Readable } from 'node:stream';
 import { isDeepStrictEqual } from 'node:util';
 import { type Cache, stackOf } from '../../caches/cache';
 import { contextOf, type Device } from '../../device/device';
@@ -9,6 +8,7 @@ import * as check from '../../util/check';
 import { expected } from '../../util/errors';
 import { filePath, withInputFile } from '../../util/io/file';
 import { rotatingBuffers } from '../../util/io/pacing';
+import { isReadable } from '../../util/io/stream';
 import { checkRowCount, construct, leavesOf, planeCount, populate } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { type Header, readHeader, type TensorShape } from '../safetensors';
@@ -43,20 +43,13 @@ export async function loadCache(
     const path = filePath('source', source);
     return withInputFile(path, (file) => load(device, fileSource(file), signal));
   }
-  if (signal) addAbortSignal(signal, source);
   try {
-    return await load(device, streamSource(source), signal);
+    return await load(device, streamSource(source, signal), signal);
   } catch (error) {
     source.destroy();
     signal?.throwIfAborted();
     throw error;
   }
-}
-
-function isReadable(value: unknown): value is Readable {
-  const stream = (value ?? {}) as Record<string | symbol, unknown>;
-  const methods = [stream.pipe, stream.destroy, stream[Symbol.asyncIterator]];
-  return methods.every((method) => typeof method === 'function');
 }
 
 async function load(device: Device, source: Source, signal?: AbortSignal): Promise<LoadedCache> {

@@ -1,6 +1,4 @@
 import type { FileHandle } from 'node:fs/promises';
-import type { Writable } from 'node:stream';
-import { pipeline } from 'node:stream/promises';
 import { crc32 } from 'node:zlib';
 import { type Cache, checkCache, stackOf } from '../../caches/cache';
 import { download, releaseAll } from '../../sequence/transfer';
@@ -8,10 +6,10 @@ import * as check from '../../util/check';
 import { filePath, writeFully } from '../../util/io/file';
 import { pacer, rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
+import { isWritable, writeStream } from '../../util/io/stream';
 import { assertSavable } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import { makeHeader } from '../safetensors';
-import { streamFailure } from '../source';
 import { Layout } from './layout';
 import { manifestEntries, USER_PREFIX } from './manifest';
 
@@ -68,20 +66,12 @@ export async function saveCache(
     if (typeof target === 'string') {
       await publishFile(target, (file) => writeOverlapped(file, parts), { signal });
     } else {
-      await pipeline(parts, target, { signal }).catch((error) => {
-        signal?.throwIfAborted();
-        streamFailure('write', error);
-      });
+      await writeStream(target, parts, signal);
     }
   } finally {
     await parts.return(undefined); // It may still be reading the pages.
     releaseAll(context, images);
   }
-}
-
-function isWritable(value: unknown): value is Writable {
-  const { write, end, on } = (value ?? {}) as Record<string, unknown>;
-  return [write, end, on].every((method) => typeof method === 'function');
 }
 
 /** Writes each part while the next is being made. */
