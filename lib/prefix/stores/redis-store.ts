@@ -1,8 +1,10 @@
 import * as check from '../../util/check';
-import { expected, MetalKVError } from '../../util/errors';
+import { expected } from '../../util/errors';
 import { checkKey, checkTimeout, type PrefixStore } from './prefix-store';
+import { markUsed } from './redis-eviction';
+import { type Command, Shards } from './redis-shards';
 
-/** What a `RedisStore` needs of a client or cluster of the `redis` package, 5 or later. */
+/** What a `RedisStore` needs of a client, cluster, sentinel or pool of the `redis` package, 5 or later. */
 export interface RedisClient {
   /** False while it is not connected. */
   readonly isReady?: boolean;
@@ -20,16 +22,6 @@ export interface RedisStoreOptions {
   timeout?: number;
 }
 
-interface Commands {
-  get(key: string): Promise<Buffer | null>;
-  pSetEx(key: string, milliseconds: number, value: Buffer): Promise<unknown>;
-  exists(key: string): Promise<number>;
-  pExpire(key: string, milliseconds: number): Promise<unknown>;
-  unlink(key: string): Promise<unknown>;
-}
-
-/** The protocol's code for a string of bytes, which the client would otherwise decode as UTF-8. */
-const BLOB_STRING = '$'.charCodeAt(0);
 const DAY_MS = 24 * 60 * 60 * 1000;
 const MAX_TTL_MS = 2 ** 48;
 
@@ -51,7 +43,7 @@ export class RedisStore implements PrefixStore {
   readonly ttl: number;
   /** As given to the constructor. */
   readonly timeout: number;
-  readonly #client: RedisClient;
+  readonly #shards: Shards;
 
   /** A client with no listener for `'error'` gets one, or a lost connection would end the process. */
   constructor(client: RedisClient, options?: RedisStoreOptions) {
@@ -63,50 +55,48 @@ export class RedisStore implements PrefixStore {
     this.keyPrefix = check.string('keyPrefix', keyPrefix);
     this.ttl = check.integer('ttl', ttl, 1, MAX_TTL_MS);
     this.timeout = checkTimeout('timeout', timeout);
-    this.#client = client;
+    this.#shards = new Shards(client);
     const emitter = client as Partial<NodeJS.EventEmitter>;
     if (emitter.listenerCount?.('error') === 0) emitter.on?.('error', () => {});
   }
 
   /** `GET` */
   async get(key: string, signal?: AbortSignal): Promise<Uint8Array | null> {
-    return this.#commands(signal).get(this.#nameOf(key));
+    const name = this.#nameOf(key);
+    const [value] = await this.#shards.send([[name, (redis) => redis.get(name)]], signal);
+    return value;
   }
 
-  /** `PSETEX` */
+  /** `PSETEX`, after making room on a server that evicts by LRU. */
   async set(key: string, value: Uint8Array, signal?: AbortSignal): Promise<void> {
+    const name = this.#nameOf(key);
     const bytes = Buffer.from(value.buffer, value.byteOffset, value.length);
-    await this.#commands(signal).pSetEx(this.#nameOf(key), this.ttl, bytes);
+    const write: Command = [name, (redis) => redis.pSetEx(name, this.ttl, bytes)];
+    await this.#shards.send([...markUsed(this.#shards, this, [name], bytes.length), write], signal);
   }
 
   /** `EXISTS` for each key, in one round trip. */
-  async has(keys: readonly string[]): Promise<boolean[]> {
+  async has(keys: readonly string[], signal?: AbortSignal): Promise<boolean[]> {
     const names = keys.map((key) => this.#nameOf(key));
-    const commands = this.#commands();
-    const counts = await Promise.all(names.map((name) => commands.exists(name)));
-    return counts.map((count) => count > 0);
+    const commands = names.map((name): Command<number> => [name, (redis) => redis.exists(name)]);
+    return (await this.#shards.send(commands, signal)).map((count) => count > 0);
   }
 
-  /** `UNLINK` */
+  /** `UNLINK`, in a cluster also of the copies that were written while a shard was down. */
   async delete(key: string, signal?: AbortSignal): Promise<void> {
-    await this.#commands(signal).unlink(this.#nameOf(key));
+    const names = this.#shards.namesFor(this.keyPrefix + checkKey(key));
+    const commands = names.map((name): Command => [name, (redis) => redis.unlink(name)]);
+    await this.#shards.send(commands, signal);
   }
 
   /** `PEXPIRE` for each key, in one round trip. */
-  async touch(keys: readonly string[]): Promise<void> {
+  async touch(keys: readonly string[], signal?: AbortSignal): Promise<void> {
     const names = keys.map((key) => this.#nameOf(key)).reverse();
-    const commands = this.#commands();
-    await Promise.all(names.map((name) => commands.pExpire(name, this.ttl)));
+    const commands = names.map((name): Command => [name, (redis) => redis.pExpire(name, this.ttl)]);
+    await this.#shards.send([...commands, ...markUsed(this.#shards, this, names, 0)], signal);
   }
 
   #nameOf(key: string): string {
-    return this.keyPrefix + checkKey(key);
-  }
-
-  #commands(abortSignal?: AbortSignal): Commands {
-    // The client would queue the commands until it is back, and each request would time out.
-    if (this.#client.isReady === false) throw new MetalKVError('ERR_IO', 'Redis is not connected');
-    const options = { typeMapping: { [BLOB_STRING]: Buffer }, abortSignal };
-    return this.#client.withCommandOptions(options as never) as Commands;
+    return this.#shards.usableName(this.keyPrefix + checkKey(key));
   }
 }
