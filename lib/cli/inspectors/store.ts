@@ -1,4 +1,4 @@
-import { type EntryFile, footprintOf, listEntries } from '../../prefix/stores/directory';
+import { listEntries } from '../../prefix/stores/directory';
 import { withIoErrors } from '../../util/io/errors';
 import { formatBytes, formatCount, type Row } from '../format';
 import type { Inspector } from './inspector';
@@ -6,17 +6,13 @@ import type { Inspector } from './inspector';
 /** Reads only the names, sizes and times of the files. An entry is verified when it is used. */
 export const inspectStore: Inspector = async ({ path, isDirectory }) => {
   if (!isDirectory) return null;
-  const entries = await withIoErrors('read', path, () => listEntries(path));
-  if (entries.length === 0) return null;
-  const times = entries.map(({ usedAt }) => usedAt).sort((a, b) => a - b);
+  const { oldest, newest, ...totals } = await withIoErrors('read', path, () => addUp(path));
+  if (totals.files === 0) return null;
   const data = {
     kind: 'store',
-    files: entries.length,
-    byteLength: bytesOf(entries),
-    chunks: summaryOf(entries, 'chunk'),
-    checkpoints: summaryOf(entries, 'state'),
-    leastRecentUse: new Date(times[0]).toISOString(),
-    mostRecentUse: new Date(times[times.length - 1]).toISOString(),
+    ...totals,
+    leastRecentUse: new Date(oldest).toISOString(),
+    mostRecentUse: new Date(newest).toISOString(),
   };
   const rows: Row[] = [
     ['Size', `${formatBytes(data.byteLength)} in ${formatCount(data.files, 'file')}`],
@@ -27,15 +23,21 @@ export const inspectStore: Inspector = async ({ path, isDirectory }) => {
   return { title: 'prefix store', rows, data };
 };
 
-/** As they count toward the store's limit. */
-function bytesOf(entries: readonly EntryFile[]): number {
-  return entries.reduce((sum, { bytes }) => sum + footprintOf(bytes), 0);
-}
-
-function summaryOf(entries: EntryFile[], kind: string): { count: number; byteLength: number } {
-  const parts = entries.filter(({ key }) => key.includes(`-${kind}-`));
-  return {
-    count: parts.filter(({ key }) => key.endsWith('-0')).length,
-    byteLength: bytesOf(parts),
-  };
+/** Sizes are as they count toward the store's limit. */
+async function addUp(directory: string) {
+  const [chunks, checkpoints] = [0, 1].map(() => ({ count: 0, byteLength: 0 }));
+  const sums = { files: 0, byteLength: 0, oldest: Infinity, newest: -Infinity };
+  for await (const entries of listEntries(directory)) {
+    for (const { key, footprint, usedAt } of entries) {
+      sums.files++;
+      sums.byteLength += footprint;
+      sums.oldest = Math.min(sums.oldest, usedAt);
+      sums.newest = Math.max(sums.newest, usedAt);
+      const kind = key.includes('-chunk-') ? chunks : key.includes('-state-') ? checkpoints : null;
+      if (!kind) continue;
+      kind.byteLength += footprint;
+      if (key.endsWith('-0')) kind.count++;
+    }
+  }
+  return { ...sums, chunks, checkpoints };
 }

@@ -1,22 +1,28 @@
 // The files of a DiskStore.
 
-import { lstat, opendir } from 'node:fs/promises';
+import { lstat } from 'node:fs';
+import { opendir } from 'node:fs/promises';
 import { join } from 'node:path';
+import { promisify } from 'node:util';
 import { hasCode } from '../../util/errors';
-import { groupsOf } from '../../util/io/pacing';
 import { roundUp } from '../../util/numbers';
 import { checkKey, isKey } from './prefix-store';
 
 /** The subdirectory in which files are written before they are moved into place. */
 export const INCOMING = 'incoming';
+/** Few enough that a read which queues behind them for a thread hardly waits. */
+export const FILES_AT_ONCE = 64;
 
 const SUFFIX = '.metal-kv';
 const BLOCK_BYTES = 4096;
-const FILES_AT_ONCE = 32;
+
+/** It costs the event loop less than the `lstat` of node:fs/promises. */
+const statsOf = promisify(lstat);
 
 export interface EntryFile {
   readonly key: string;
-  readonly bytes: number;
+  /** What it counts for toward the limit. */
+  readonly footprint: number;
   /** In milliseconds since 1970. */
   readonly usedAt: number;
 }
@@ -35,23 +41,24 @@ export function unlessAbsent<T>(operation: Promise<T>): Promise<T | undefined> {
   });
 }
 
-/** The entries in a directory, which need not exist. */
-export async function listEntries(directory: string): Promise<EntryFile[]> {
+export async function findEntry(directory: string, key: string): Promise<EntryFile | undefined> {
+  const stats = await unlessAbsent(statsOf(pathOf(directory, key)));
+  if (!stats?.isFile()) return undefined;
+  return { key, footprint: footprintOf(stats.size), usedAt: stats.mtimeMs };
+}
+
+/** The entries in a directory, which need not exist, a few at a time. */
+export async function* listEntries(directory: string): AsyncGenerator<EntryFile[]> {
   const keys: string[] = [];
+  const takeEntries = async (): Promise<EntryFile[]> => {
+    const found = await Promise.all(keys.splice(0).map((key) => findEntry(directory, key)));
+    return found.filter((entry) => entry !== undefined);
+  };
   const listing = await unlessAbsent(opendir(directory, { bufferSize: 512 }));
   for await (const { name } of listing ?? []) {
     const key = name.slice(0, -SUFFIX.length);
     if (name.endsWith(SUFFIX) && isKey(key)) keys.push(key);
+    if (keys.length === FILES_AT_ONCE) yield await takeEntries();
   }
-  const entries: EntryFile[] = [];
-  for (const group of groupsOf(keys, FILES_AT_ONCE)) {
-    const found = await Promise.all(
-      group.map((key) => unlessAbsent(lstat(pathOf(directory, key)))),
-    );
-    found.forEach((stats, i) => {
-      if (stats?.isFile())
-        entries.push({ key: group[i], bytes: stats.size, usedAt: stats.mtimeMs });
-    });
-  }
-  return entries;
+  yield await takeEntries();
 }

@@ -1,12 +1,13 @@
-import { lstat, mkdir, open, rename, unlink, utimes } from 'node:fs/promises';
+import { mkdir, open, rename, unlink, utimes } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import * as check from '../../util/check';
 import { expected, hasCode } from '../../util/errors';
 import { cannot, withIoErrors } from '../../util/io/errors';
 import { filePath, withInputFile, writeFully } from '../../util/io/file';
-import { sweepTemporaryFiles, temporaryName } from '../../util/io/temporary';
-import { footprintOf, INCOMING, listEntries, pathOf, unlessAbsent } from './directory';
+import { temporaryName } from '../../util/io/temporary';
+import { findEntry, footprintOf, INCOMING, pathOf, unlessAbsent } from './directory';
 import { checkTimeout, type PrefixStore } from './prefix-store';
+import { Quota } from './quota';
 
 /** The options of a `DiskStore`. */
 export interface DiskStoreOptions {
@@ -18,8 +19,6 @@ export interface DiskStoreOptions {
   timeout?: number;
 }
 
-/** After writing this share of the limit, a process looks at what the others have written. */
-const SURVEY_SHARE = 1 / 16;
 /** Above any entry: a token's plane is at most 1 GiB. */
 const MAX_ENTRY_BYTES = 2 ** 30 + 4096;
 /** Between two times of use, so that the file system keeps them in order. */
@@ -42,10 +41,7 @@ export class DiskStore implements PrefixStore {
   readonly maxBytes: number;
   /** As given to the constructor. */
   readonly timeout: number;
-  /** What may still be written before the next survey. */
-  #allowance = 0;
-  readonly #writes = new Set<Promise<void>>();
-  #survey: Promise<void> | undefined;
+  readonly #quota: Quota;
   #lastUse = 0;
 
   /** It touches no file yet. A directory that cannot be used shows in `stats().store`. */
@@ -55,6 +51,7 @@ export class DiskStore implements PrefixStore {
     this.directory = resolve(filePath('directory', given.directory));
     this.maxBytes = check.integer('maxBytes', given.maxBytes);
     this.timeout = checkTimeout('timeout', timeout);
+    this.#quota = new Quota(this.directory, this.maxBytes);
   }
 
   /** Reads an entry's file, into `spare` if that has its size. */
@@ -78,30 +75,23 @@ export class DiskStore implements PrefixStore {
   }
 
   /** Makes room, and then puts the file in place whole. */
-  async set(key: string, value: Uint8Array): Promise<void> {
+  async set(key: string, value: Uint8Array, signal?: AbortSignal): Promise<void> {
     const path = pathOf(this.directory, key);
     const bytes = footprintOf(value.length);
     if (bytes > this.maxBytes) {
       throw expected('an entry', `at most ${this.maxBytes} bytes`, bytes, 'ERR_CAPACITY');
     }
-    await withIoErrors('write to', this.directory, async () => {
-      while (this.#allowance < bytes) {
-        await (this.#survey ??= this.#makeRoom(bytes).finally(() => (this.#survey = undefined)));
-      }
-      this.#allowance -= bytes;
-      const write = this.#write(path, value);
-      this.#writes.add(write);
-      await write.finally(() => this.#writes.delete(write));
-    });
+    await withIoErrors('write to', this.directory, () =>
+      this.#quota.spend(key, bytes, () => this.#write(path, value), signal),
+    );
   }
 
   /** Whether each entry's file exists. */
   async has(keys: readonly string[]): Promise<boolean[]> {
-    const paths = keys.map((key) => pathOf(this.directory, key));
     const found = await withIoErrors('read', this.directory, () =>
-      Promise.all(paths.map((path) => unlessAbsent(lstat(path)))),
+      Promise.all(keys.map((key) => findEntry(this.directory, key))),
     );
-    return found.map((stats) => stats?.isFile() ?? false);
+    return found.map((entry) => entry !== undefined);
   }
 
   /** Removes an entry's file. */
@@ -143,22 +133,5 @@ export class DiskStore implements PrefixStore {
       await unlink(temporary).catch(() => {});
       throw error;
     }
-  }
-
-  /** Evicts until a new allowance, of at least `bytes`, fits under the limit. */
-  async #makeRoom(bytes: number): Promise<void> {
-    const allowance = Math.max(bytes, this.maxBytes * SURVEY_SHARE);
-    this.#allowance = 0;
-    await Promise.allSettled(this.#writes);
-    await sweepTemporaryFiles(join(this.directory, INCOMING));
-    const entries = await listEntries(this.directory);
-    let excess = allowance - this.maxBytes;
-    for (const entry of entries) excess += footprintOf(entry.bytes);
-    if (excess > 0) entries.sort((a, b) => b.usedAt - a.usedAt);
-    for (let oldest; excess > 0 && (oldest = entries.pop());) {
-      await this.delete(oldest.key);
-      excess -= footprintOf(oldest.bytes);
-    }
-    this.#allowance = allowance;
   }
 }
