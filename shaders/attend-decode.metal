@@ -119,8 +119,9 @@ inline void joinTeams(thread const Lanes& lanes, thread FourHeads& heads,
 kernel void kv_attend_decode(
     SLOT_ARGUMENTS,  // pages [tokens, KV heads, dim]; queries and out [rows, columns, heads, dim]
     constant AttendParams& params [[buffer(kParamsIndex)]],
-    const device KeySpan* allSpans [[buffer(kSpansIndex)]],  // [spans of all rows]
-    const device AttendTask* tasks [[buffer(kTasksIndex)]],  // [tasks]
+    const device KeySpan* allSpans [[buffer(kSpansIndex)]],    // [spans of all rows]
+    const device AttendTask* tasks [[buffer(kTasksIndex)]],    // [tasks]
+    const device Query* allQueries [[buffer(kQueriesIndex)]],  // [queries of all tasks]
     device float* scratch [[buffer(kScratchIndex)]],  // partials [partitions, heads, 2 + dim]
     threadgroup float4* vectors [[threadgroup(0)]],   // [4 * kHeadQuads, quads]: queries, then sums
     uint3 group [[threadgroup_position_in_grid]],     // (KV head, task, 0)
@@ -131,6 +132,7 @@ kernel void kv_attend_decode(
   const Lanes lanes = {board, local.x, size.x};
   const device AttendTask& task = tasks[group.y];
   const device KeySpan* spans = allSpans + task.firstSpan;
+  const device Query* queries = allQueries + task.firstQuery;
   const uint end = task.end;
   const uint firstHead = group.x * params.groupSize;
   const uint quads = kTeam * kLaneQuads;
@@ -140,7 +142,7 @@ kernel void kv_attend_decode(
   for (uint i = lanes.index; i < 4 * kHeadQuads * quads; i += lanes.count) {
     const uint head = i / quads;
     const HeadVector query =
-        denseVector(slots, params.queries[0], task.row, task.column, firstHead + head,
+        denseVector(slots, params.queries[0], queries[0].row, queries[0].column, firstHead + head,
                     head < params.groupSize && task.begin < end);
     vectors[i] = readQuad(query, 4 * (i % quads), true);
   }
@@ -189,7 +191,7 @@ kernel void kv_attend_decode(
       const Result result = {firstHead + 4 * g + h, 4 * (i % quads), state.peak[h], state.total[h],
                              sums[i]};
       if (4 * g + h < params.groupSize && result.index < params.out.dim) {
-        emitResult(slots, params, task, scratch, result);
+        emitResult(slots, params, task, queries, scratch, result);
       }
     }
   }

@@ -4,6 +4,8 @@
 kernel void kv_attend_merge(SLOT_ARGUMENTS,  // out [rows, columns, heads, dim]; sink logits [heads]
                             constant AttendParams& params [[buffer(kParamsIndex)]],
                             const device AttendTask* tasks [[buffer(kTasksIndex)]],  // [tasks]
+                            const device Query* allQueries
+                            [[buffer(kQueriesIndex)]],  // [queries of all tasks]
                             device float* scratch
                             [[buffer(kScratchIndex)]],  // [partitions, queries, heads, 2 + dim]
                             uint3 at
@@ -27,5 +29,5 @@ kernel void kv_attend_merge(SLOT_ARGUMENTS,  // out [rows, columns, heads, dim];
   }
 
   const Slots slots = {{SLOT_POINTERS}};
-  finishResult(slots, params, task, scratch, result);
+  finishResult(slots, params, allQueries + task.firstQuery, scratch, result);
 }

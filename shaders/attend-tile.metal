@@ -5,16 +5,13 @@
 
 #include "softmax.h"
 #include "tile.h"
+#include "visibility.h"
 
 constant uint kLatent [[function_constant(kLatentIndex)]];
 constant uint kValueChunks [[function_constant(kValueChunksIndex)]];  // for each threadgroup
 
 // Marks the weight of a token that is loaded for other queries of the tile, and hidden from this.
 constant constexpr float kHidden = -1.0f;
-
-inline bool sees(constant AttendParams& params, uint query, uint position) {
-  return position <= query && (query - position < params.window || position < params.sinks);
-}
 
 struct Located {
   uint position;  // kNone if there is no token, and then the planes are null
@@ -33,7 +30,8 @@ inline uint findPosition(const device KeySpan* spans, uint count, uint position)
 }
 
 inline Located locate(thread const Slots& slots, constant AttendParams& params,
-                      const device KeySpan* spans, const device AttendTask& task, uint visit) {
+                      const device KeySpan* spans, const device AttendTask& task,
+                      const device Query& query, thread const Tree& tree, uint visit) {
   Located token = {kNone, {nullptr, nullptr}};
   if (visit >= task.end) return token;
 
@@ -44,9 +42,10 @@ inline Located locate(thread const Slots& slots, constant AttendParams& params,
     offset = tokenAt(task, visit) - spans[found].start;
   } else {
     // Read as unsigned, a negative index is later than every query.
-    const device uchar* list = pointerTo(slots, params.indices, task.row, task.column, 0);
-    const uint position = reinterpret_cast<const device uint*>(list)[visit];
-    if (!sees(params, task.position, position)) return token;
+    const device uchar* list = pointerTo(slots, params.indices, query.row, query.column, 0);
+    const uint logical = reinterpret_cast<const device uint*>(list)[visit];
+    if (!sees(query, params.sinks, logical)) return token;
+    const uint position = storedFor(tree, query.node, logical);
     found = findPosition(spans, task.spanCount, position);
     offset = position - spans[found].position;
     if (offset >= spans[found].count) return token;
@@ -83,8 +82,10 @@ inline void addValueChunk(thread const Tile& block, const threadgroup float4* we
 kernel void kv_attend_tile(
     SLOT_ARGUMENTS,  // pages [tokens, KV heads, dim]; queries and out [rows, columns, heads, dim]
     constant AttendParams& params [[buffer(kParamsIndex)]],
-    const device KeySpan* allSpans [[buffer(kSpansIndex)]],  // [spans of all rows]
-    const device AttendTask* tasks [[buffer(kTasksIndex)]],  // [tasks]
+    const device KeySpan* allSpans [[buffer(kSpansIndex)]],    // [spans of all rows]
+    const device AttendTask* tasks [[buffer(kTasksIndex)]],    // [tasks]
+    const device Query* allQueries [[buffer(kQueriesIndex)]],  // [queries of all tasks]
+    const device TreeNode* nodes [[buffer(kNodesIndex)]],      // [nodes of all trees]
     device float* scratch [[buffer(kScratchIndex)]],  // [partitions, queries, heads, 2 + dim]
     uint3 group [[threadgroup_position_in_grid]],  // (KV head and block, task, slice of the values)
     uint3 local [[thread_position_in_threadgroup]], uint3 size [[threads_per_threadgroup]]) {
@@ -100,6 +101,8 @@ kernel void kv_attend_tile(
   // The vectors of a KV head are numbered query * groupSize + head in the group.
   const device AttendTask& task = tasks[group.y];
   const device KeySpan* spans = allSpans + task.firstSpan;
+  const device Query* members = allQueries + task.firstQuery;
+  const Tree tree = treeOf(nodes, task.tree);
   const uint groupSize = params.groupSize;
   const uint kvHead = group.x / params.blocks;
   const uint firstVector = group.x % params.blocks * (lanes.count / 4);
@@ -110,15 +113,13 @@ kernel void kv_attend_tile(
   const uint firstValue = group.z * kValueChunks * kTileChunk;
 
   const uint loaded = firstVector + block.loadedVector;
+  const device Query& loadedQuery = members[min(loaded / groupSize, task.queries - 1)];
   HeadVector queries[2];
   UNROLL for (uint which = 0; which < 2; ++which) {
     const bool present = block.loadedVector < vectors && (which == 0 || kLatent != 0);
-    queries[which] =
-        denseVector(slots, params.queries[which], task.row, task.column + loaded / groupSize,
-                    kvHead * groupSize + loaded % groupSize, present);
+    queries[which] = denseVector(slots, params.queries[which], loadedQuery.row, loadedQuery.column,
+                                 kvHead * groupSize + loaded % groupSize, present);
   }
-  const uint4 ownPositions =
-      uint4(task.position) + (uint4(ownVector) + uint4(0, 1, 2, 3)) / uint4(groupSize);
 
   Softmax state = emptySoftmax();
   // Each is touched once a block, so they may stay on the stack and leave the registers free.
@@ -129,7 +130,8 @@ kernel void kv_attend_tile(
 
   for (uint visit = task.begin; visit < task.end; visit += kTileTokens) {
     const uint count = min(task.end - visit, uint(kTileTokens));
-    const Located token = locate(slots, params, spans, task, visit + block.loadedToken);
+    const Located token =
+        locate(slots, params, spans, task, members[0], tree, visit + block.loadedToken);
     if (block.tokenLane == 0) positions[block.loadedToken] = token.position;
 
     float4 logits[2] = {float4(0.0f), float4(0.0f)};
@@ -143,15 +145,15 @@ kernel void kv_attend_tile(
     bool4 seen[2];
     UNROLL for (uint t = 0; t < 2; ++t) {
       const uint position = positions[block.lane + t * kTileTeam];
-      seen[t] =
-          bool4(sees(params, ownPositions.x, position), sees(params, ownPositions.y, position),
-                sees(params, ownPositions.z, position), sees(params, ownPositions.w, position));
+      UNROLL for (uint v = 0; v < 4; ++v) {
+        const device Query& query = members[min((ownVector + v) / groupSize, task.queries - 1)];
+        seen[t][v] = sees(query, params.sinks, logicalFor(tree, query.node, position));
+      }
       logits[t] = logitsOf(params, logits[t], seen[t]);
     }
-    // Only at the edges of causality and of the window do the queries of a tile see differently.
-    const bool masked =
-        task.queries > 1 && (positions[count - 1] > task.position ||
-                             task.position + task.queries - 1 - positions[0] >= params.window);
+    // Only at the edges of their sights do the queries of a tile see differently.
+    const bool masked = task.queries > 1 &&
+                        (positions[0] < task.commonFirst || positions[count - 1] >= task.commonEnd);
     const float4 factor =
         raisePeak(state, maxAcross(lanes, max(logits[0], logits[1]), 1, kTileTeam));
 
@@ -184,7 +186,7 @@ kernel void kv_attend_tile(
                              firstValue + chunk * kTileChunk + 4 * block.lane, state.peak[v],
                              state.total[v], sums[chunk][v]};
       if (4 * block.team + v < vectors && result.index < valueDim) {
-        emitResult(slots, params, task, scratch, result);
+        emitResult(slots, params, task, members, scratch, result);
       }
     }
   }

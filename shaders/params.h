@@ -20,8 +20,10 @@ enum ArgumentIndex {
   kParamsIndex = 24,
   kSpansIndex = 25,
   kTasksIndex = 26,
-  kScratchIndex = 27,
-  kArgumentCount = 28,
+  kQueriesIndex = 27,
+  kNodesIndex = 28,
+  kScratchIndex = 29,
+  kArgumentCount = 30,
 };
 
 // A slot in the top byte, and a byte offset below it.
@@ -129,7 +131,7 @@ METALKV_CONSTANT uint32_t kMaxValueChunks = 8;  // longer values are shared betw
 METALKV_CONSTANT uint32_t kMaxHeadQuads = 2;
 METALKV_CONSTANT uint32_t kMaxLaneQuads = 2;
 
-// A segment. The tokens of each row are numbered from 0 through its spans, in order of position.
+// A segment. The tokens of each run are numbered from 0 through its spans, in order of position.
 struct KeySpan {
   Address planes[2];
   uint32_t start;  // the number of its first token
@@ -140,12 +142,41 @@ struct KeySpan {
 
 METALKV_CONSTANT uint32_t kSinkLogits = 0xfffffffeU;
 
-// Consecutive queries of one row, against one partition of the tokens that they see.
-struct AttendTask {
+// As metalkv::TreeNode.
+struct TreeNode {
+  uint32_t parent;
+  uint32_t depth;
+  uint32_t enter;
+  uint32_t exit;
+};
+
+// Where a run's tree is.
+struct TreePlace {
+  uint32_t start;  // the stored position of its first token; kNone if there is no tree
+  uint32_t firstNode;
+};
+
+struct Query {
   uint32_t row;
   uint32_t column;
-  uint32_t position;
+  // It sees the logical positions below `end` that are sinks, or at least `first`.
+  uint32_t first;
+  uint32_t end;
+  uint32_t node;  // in its run's tree, if there is one
+  // The rest are offsets in the scratch floats, or kNone. Each has an entry for each head.
+  uint32_t prior;  // the peak and total behind the result so far; or kSinkLogits
+  uint32_t carry;  // where to leave them for a later round
+  uint32_t means;  // the result so far, if `out` is too narrow to hold it between rounds
+};
+
+// Consecutive queries, against one partition of the tokens that they see.
+struct AttendTask {
+  uint32_t firstQuery;
   uint32_t queries;
+  TreePlace tree;
+  // Every one of the queries sees the stored positions from `commonFirst` to before `commonEnd`.
+  uint32_t commonFirst;
+  uint32_t commonEnd;
   uint32_t firstSpan;
   uint32_t spanCount;
   // Visits [begin, end) go to token `visit` below `sinkEnd`, and to `visit + skip` from there on.
@@ -154,12 +185,9 @@ struct AttendTask {
   uint32_t end;
   uint32_t sinkEnd;
   uint32_t skip;
-  // The rest are offsets in the scratch floats, or kNone. Each has an entry for each query and
-  // head.
-  uint32_t partial;     // where a partition leaves its result; kNone if it is the only one
+  // Where in the scratch floats a partition leaves its result; kNone if it is the only one.
+  uint32_t partial;
   uint32_t partitions;  // for the merge: how many results lie there, one after another
-  uint32_t prior;       // the peak and total behind what `out` already holds; or kSinkLogits
-  uint32_t carry;       // where to leave them for a later pass
 };
 
 // A partial result is its peak, its total, then its weighted sum of values.
@@ -174,11 +202,9 @@ struct AttendParams {
   uint32_t heads;      // query heads
   uint32_t groupSize;  // query heads for each KV head
   uint32_t blocks;     // threadgroups that share the query vectors of one task and KV head
-  uint32_t window;     // kNone if there is none
   uint32_t sinks;
   float scale;
   float softcap;
-  uint32_t unused;
 };
 
 // ---- Top-k
@@ -187,6 +213,8 @@ struct AttendParams {
 struct TopKTask {
   uint32_t row;
   uint32_t column;
+  TreePlace tree;
+  uint32_t node;
   uint32_t firstSpan;
   uint32_t spanCount;
   uint32_t candidates;

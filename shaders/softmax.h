@@ -52,26 +52,31 @@ struct Result {
   float4 sum;
 };
 
-// Joins a result with what came before it, a sink logit or an earlier pass, and writes `out`.
+// Joins a result with what came before it, a sink logit or an earlier round, and writes `out`.
 inline void finishResult(thread const Slots& slots, constant AttendParams& params,
-                         const device AttendTask& task, device float* scratch,
+                         const device Query* queries, device float* scratch,
                          thread const Result& result) {
+  const device Query& query = queries[result.member / params.heads];
   const uint head = result.member % params.heads;
-  const uint column = task.column + result.member / params.heads;
-  device uchar* out = pointerTo(slots, params.out, task.row, column, head);
+  const uint dim = params.out.dim;
+  device uchar* out = pointerTo(slots, params.out, query.row, query.column, head);
+  device uchar* means = out;
+  if (query.means != kNone) {
+    means = reinterpret_cast<device uchar*>(scratch + query.means + head * dim);
+  }
 
   float priorPeak = -FLT_MAX;
   float priorTotal = 0.0f;
   float4 priorMean = float4(0.0f);
-  if (task.prior == kSinkLogits) {
+  if (query.prior == kSinkLogits) {
     const device uchar* logits = pointerTo(slots, params.sinkLogits.start);
     priorPeak = as_type<float>(loadElement(logits, kF32, head));
     priorTotal = 1.0f;
-  } else if (task.prior != kNone) {
-    const device float* prior = scratch + task.prior + result.member * kSoftmaxFloats;
+  } else if (query.prior != kNone) {
+    const device float* prior = scratch + query.prior + head * kSoftmaxFloats;
     priorPeak = prior[0];
     priorTotal = prior[1];
-    priorMean = as_type<float4>(loadQuad(out, kF32, result.index, params.out.dim));
+    priorMean = as_type<float4>(loadQuad(means, kF32, result.index, dim));
   }
 
   const float peak = max(result.peak, priorPeak);
@@ -80,10 +85,12 @@ inline void finishResult(thread const Slots& slots, constant AttendParams& param
   const float total = result.total * factor + priorWeight;
   float4 mean = float4(0.0f);
   if (total != 0.0f) mean = (result.sum * factor + priorMean * priorWeight) / total;
-  storeQuad(out, kF32, result.index, params.out.dim, as_type<uint4>(mean));
+  const uint4 bits = as_type<uint4>(mean);
+  storeQuad(out, params.out.type, result.index, dim, convertQuad(bits, kF32, params.out.type));
+  if (query.means != kNone) storeQuad(means, kF32, result.index, dim, bits);
 
-  if (task.carry != kNone && result.index == 0) {
-    device float* carry = scratch + task.carry + result.member * kSoftmaxFloats;
+  if (query.carry != kNone && result.index == 0) {
+    device float* carry = scratch + query.carry + head * kSoftmaxFloats;
     carry[0] = peak;
     carry[1] = total;
   }
@@ -91,10 +98,10 @@ inline void finishResult(thread const Slots& slots, constant AttendParams& param
 
 // Finishes the result of a task's only partition, and leaves any other for the merge.
 inline void emitResult(thread const Slots& slots, constant AttendParams& params,
-                       const device AttendTask& task, device float* scratch,
-                       thread const Result& result) {
+                       const device AttendTask& task, const device Query* queries,
+                       device float* scratch, thread const Result& result) {
   if (task.partial == kNone) {
-    finishResult(slots, params, task, scratch, result);
+    finishResult(slots, params, queries, scratch, result);
     return;
   }
   const uint dim = params.out.dim;

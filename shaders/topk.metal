@@ -1,9 +1,11 @@
 // Selects each query's best positions in three steps: score, choose, order.
 //
 // A candidate is a 64-bit number: its score above, as bits that sort as the score does, and its
-// inverted position below. No two are equal, and the larger is always the better.
+// inverted position below. No two are equal, and the larger is always the better. A token on
+// another branch of a tree has only its stored position, which puts it below every real candidate.
 
 #include "tile.h"
+#include "visibility.h"
 
 constant constexpr uint kDigitBits = 8;
 constant constexpr uint kDigits = 1U << kDigitBits;
@@ -22,6 +24,7 @@ kernel void kv_topk_score(
     constant TopKParams& params [[buffer(kParamsIndex)]],
     const device KeySpan* allSpans [[buffer(kSpansIndex)]],  // [spans of all rows]
     const device TopKTask* tasks [[buffer(kTasksIndex)]],    // [queries]
+    const device TreeNode* nodes [[buffer(kNodesIndex)]],    // [nodes of all trees]
     device ulong* scratch [[buffer(kScratchIndex)]],         // candidates [queries, count]
     uint3 group [[threadgroup_position_in_grid]],            // (0, block of tokens, query)
     uint3 local [[thread_position_in_threadgroup]], uint3 size [[threads_per_threadgroup]]) {
@@ -69,8 +72,11 @@ kernel void kv_topk_score(
   const uint scored = firstToken + lanes.index;
   if (lanes.index < kTileTokens && scored < task.count) {
     const device KeySpan& span = spans[findSpan(spans, task.spanCount, scored)];
+    const uint stored = span.position + scored - span.start;
+    const Tree tree = treeOf(nodes, task.tree);
+    const uint position = logicalFor(tree, task.node, stored);
     scratch[task.candidates + scored] =
-        candidateOf(scores[block.team], span.position + scored - span.start);
+        position == kNone ? ulong(stored) : candidateOf(scores[block.team], position);
   }
 }
 
@@ -152,5 +158,5 @@ kernel void kv_topk_order(SLOT_ARGUMENTS,  // out [rows, columns, k]
   const ulong own = chosen[at.x];
   uint better = 0;
   for (uint i = 0; i < count; ++i) better += chosen[i] > own ? 1U : 0U;
-  out[better] = ~uint(own);
+  out[better] = own < 0x80000000UL ? uint(kNone) : ~uint(own);
 }

@@ -49,7 +49,7 @@ export interface Addon {
   finished(device: NativeHandle, ticket: number): Promise<void>;
 }
 
-const INTERFACE_VERSION = 2;
+const INTERFACE_VERSION = 3;
 const ROOT = join(__dirname, '..', '..');
 
 /** An addon, and the file that it came from. */

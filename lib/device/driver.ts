@@ -11,11 +11,17 @@ export interface Move {
   rows: readonly RowExtents[];
 }
 
-/** The real queries of a row: `count` columns from `column`, at positions from `position`. */
+/** The queries of a sequence: `count` columns from `column`, stored from `position` on. */
 export interface QueryRun {
+  /** Of the tensors. By default, the run's own index. */
+  row?: number;
   column: number;
   count: number;
   position: number;
+  /** A tree: for each query, the index of an earlier one, or -1. */
+  parents?: ArrayLike<number>;
+  /** Queries whose tokens all see each other, in order. */
+  spans?: readonly { start: number; end: number }[];
 }
 
 /** What queries can see: a run for each row, and the extents that the runs need. */
@@ -204,8 +210,13 @@ export class Driver implements Backing {
 
   private addView({ runs, rows }: View, firstPlane: number, planeCount: number): void {
     this.packet.add(runs.length);
-    for (const { column, count, position } of runs)
-      this.packet.add(column).add(count).add(position);
+    runs.forEach(({ row, column, count, position, parents = [], spans = [] }, index) => {
+      const packet = this.packet.add(row ?? index);
+      packet.add(column).add(count).add(position).add(parents.length);
+      for (let i = 0; i < parents.length; i++) packet.add(parents[i]);
+      packet.add(spans.length);
+      for (const { start, end } of spans) packet.add(start).add(end);
+    });
     this.packet.segments(rows, firstPlane, planeCount, false);
   }
 

@@ -15,7 +15,7 @@ namespace metalkv {
 namespace {
 
 // lib/device/addon.ts refuses an addon that was built for another version of this interface.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 constexpr uint64_t kBufferAlignment = 16384;
 constexpr uint64_t kMaxThreads = 256;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/visibility.h"
+
 namespace metalkv {
 namespace {
 
@@ -22,27 +24,26 @@ uint32_t alignmentOf(const Format& format) {
 struct SegmentRules {
   std::span<const Format> planes;
   Access access = Access::Read;
-  uint32_t rows = 0;
+  size_t rows = 0;       // of the tensors, or the number of runs
   uint32_t columns = 0;  // 0 if the operation does not use the segments' columns
   std::optional<Ring> ring;
 };
 
 void checkOrder(const Segment& before, const Segment& after, bool hasColumns) {
   if (before.row < after.row) return;
-  expect(before.row == after.row && before.position + before.count <= after.position &&
-             (!hasColumns || before.column + before.count <= after.column),
-         "segments in order of row and position");
+  const uint32_t Segment::* place = hasColumns ? &Segment::column : &Segment::position;
+  expect(before.row == after.row && before.*place + before.count <= after.*place,
+         "segments in order, and without overlap");
 }
 
-// A row goes round its ring at most once. It may have a second segment only if the first is sinks.
-void checkLap(const Ring& ring, const Segment& segment, const Segment* earlierInRow) {
+// A write goes round a ring at most once. It may have a second segment only if the first is sinks.
+void checkLap(const Ring& ring, const Segment& segment, const Segment* earlierInRing) {
   const uint64_t lapStart = std::max(segment.position, ring.sinks);
   expect(segment.position + segment.count <= lapStart + ring.capacity - ring.sinks,
          "a segment that does not lap its ring");
-  expect(earlierInRow == nullptr ||
-             (earlierInRow->position + earlierInRow->count <= ring.sinks &&
-              earlierInRow->buffer == segment.buffer && earlierInRow->offsets == segment.offsets),
-         "one ring for each row, and only sinks before its last segment");
+  expect(earlierInRing == nullptr || earlierInRing->position + earlierInRing->count <=
+                                         std::min(ring.sinks, segment.position),
+         "only sinks before the last segment of a ring");
 }
 
 std::vector<Segment> readSegments(PacketReader& packet, const SegmentRules& rules) {
@@ -66,10 +67,11 @@ std::vector<Segment> readSegments(PacketReader& packet, const SegmentRules& rule
       segment.offsets[i] = packet.range(allocation, bytes, alignmentOf(plane), rules.access).offset;
     }
     if (rules.ring) {
-      const bool sameRow = previous != nullptr && previous->row == segment.row;
-      checkLap(*rules.ring, segment, sameRow ? previous : nullptr);
+      const bool sameRing = previous != nullptr && previous->buffer == segment.buffer &&
+                            previous->offsets == segment.offsets;
+      checkLap(*rules.ring, segment, sameRing ? previous : nullptr);
       // Its ring is on the list already.
-      if (sameRow) packet.touches.resize(packet.touches.size() - rules.planes.size());
+      if (sameRing) packet.touches.resize(packet.touches.size() - rules.planes.size());
     }
     previous = &segment;
   }
@@ -124,13 +126,40 @@ void read(PacketReader& packet, CopyOp& op) {
   }
 }
 
+void readTree(PacketReader& packet, QueryRun& run) {
+  std::vector<int32_t> parents(packet.listLength("parents", 1, 0));
+  if (parents.empty()) return;
+  expect(parents.size() == run.count, "a parent for each query");
+  for (uint32_t i = 0; i < run.count; i++) {
+    parents[i] = packet.indexOrNone("parent", i);
+  }
+  run.tree = makeTree(parents);
+}
+
+void readSpans(PacketReader& packet, QueryRun& run) {
+  run.spans.resize(packet.listLength("spans", 2, 0));
+  expect(run.spans.empty() || run.tree.empty(), "a tree or spans, but not both");
+  uint32_t end = 0;
+  for (QuerySpan& span : run.spans) {
+    span.first = packet.count("span start", end, run.count);
+    span.end = end = packet.count("span end", span.first, run.count);
+  }
+}
+
 std::vector<QueryRun> readRuns(PacketReader& packet, const Dense& queries) {
-  std::vector<QueryRun> runs(packet.listLength("rows", 3, 1));
-  expect(runs.size() == queries.rows, "a run of queries for each row");
+  std::vector<QueryRun> runs(packet.listLength("runs", 6, 1));
+  uint64_t nextCell = 0;
   for (QueryRun& run : runs) {
+    run.row = packet.count("row", 0, queries.rows - 1);
     run.column = packet.count("column", 0, queries.columns);
     run.count = packet.count("count", 0, queries.columns - run.column);
     run.position = packet.count("position", 0, kMaxPosition - run.count);
+    readTree(packet, run);
+    readSpans(packet, run);
+    if (run.count == 0) continue;
+    const uint64_t cell = uint64_t{run.row} * queries.columns + run.column;
+    expect(cell >= nextCell, "runs in order, and without overlap");
+    nextCell = cell + run.count;
   }
   return runs;
 }
@@ -141,9 +170,9 @@ void readQueries(PacketReader& packet, Dense& queries, const Format& keys) {
          "queries of floats that match their keys");
 }
 
-void readOutput(PacketReader& packet, Dense& out, const Dense& queries, DType dtype) {
+void readOutput(PacketReader& packet, Dense& out, const Dense& queries) {
   packet.dense(out, Access::Write);
-  expect(out.dtype == dtype && out.layout == Layout::BTHD && sameGrid(out, queries),
+  expect(out.layout == Layout::BTHD && sameGrid(out, queries),
          "an output that matches the queries");
 }
 
@@ -190,12 +219,12 @@ void read(PacketReader& packet, AttendOp& op) {
     expect(sameGrid(op.queries[i], queries) && op.queries[i].heads == queries.heads,
            "queries that agree in shape");
   }
-  readOutput(packet, op.out, queries, DType::F32);
-  expect(hasShape(op.out, queries.heads, op.planes[op.valuePlane].dim),
+  readOutput(packet, op.out, queries);
+  expect(isFloat(op.out.dtype) && hasShape(op.out, queries.heads, op.planes[op.valuePlane].dim),
          "an output that matches the values");
   readAttendExtras(packet, op, latent);
   op.runs = readRuns(packet, queries);
-  op.segments = readSegments(packet, {op.planes, Access::Read, queries.rows, 0, std::nullopt});
+  op.segments = readSegments(packet, {op.planes, Access::Read, op.runs.size(), 0, std::nullopt});
 }
 
 void read(PacketReader& packet, TopKOp& op) {
@@ -206,11 +235,11 @@ void read(PacketReader& packet, TopKOp& op) {
   expect(isFloat(op.weights.dtype) && sameGrid(op.weights, op.queries) &&
              hasShape(op.weights, 1, op.queries.heads),
          "a weight for each index query");
-  readOutput(packet, op.out, op.queries, DType::I32);
-  expect(op.out.heads == 1, "one list of positions for each query");
+  readOutput(packet, op.out, op.queries);
+  expect(op.out.dtype == DType::I32 && op.out.heads == 1, "one list of positions for each query");
   op.runs = readRuns(packet, op.queries);
   op.segments =
-      readSegments(packet, {{&op.keys, 1}, Access::Read, op.queries.rows, 0, std::nullopt});
+      readSegments(packet, {{&op.keys, 1}, Access::Read, op.runs.size(), 0, std::nullopt});
 }
 
 }  // namespace

@@ -90,6 +90,13 @@ uint64_t PacketReader::size(const char* name, uint64_t min) {
   return checkedInteger(name, next(), min, kMaxSafeInteger);
 }
 
+int32_t PacketReader::indexOrNone(const char* name, uint32_t length) {
+  const double value = next();
+  if (value == -1) return -1;
+  expect(length > 0, "-1 where there is nothing to refer to");
+  return static_cast<int32_t>(checkedInteger(name, value, 0, length - 1));
+}
+
 float PacketReader::finite(const char* name) {
   const double value = next();
   if (std::abs(value) <= FLT_MAX) return static_cast<float>(value);

@@ -33,6 +33,7 @@ class PacketReader {
   uint32_t count(const char* name, uint32_t min = 0, uint32_t max = kMaxPosition);
   uint64_t size(const char* name, uint64_t min = 0);
   bool flag(const char* name) { return count(name, 0, 1) == 1; }
+  int32_t indexOrNone(const char* name, uint32_t length);  // below `length`, or -1
   float finite(const char* name);
   DType dtype(DType last);
 

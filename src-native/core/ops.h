@@ -61,15 +61,19 @@ struct Dense {
   }
 };
 
-// `count` tokens of one row at consecutive positions. In each plane they lie one after another.
-// Lists of segments are sorted by row, then by position, and the positions of a row do not repeat.
+// `count` tokens of one sequence at consecutive positions. In each plane they lie one after
+// another.
+//
+// In a write or a fetch, `row` and `column` are the first token's place in the dense tensors, and
+// segments are in that order. With queries, `row` is the index of the run that sees the segment,
+// and segments are in order of run and position. Either way they do not overlap.
 struct Segment {
   Buffer* buffer = nullptr;
   std::array<uint64_t, kMaxPlanes> offsets{};  // of the first token, in bytes, for each plane
   uint32_t count = 0;
   uint32_t row = 0;
   uint32_t position = 0;  // of the first token
-  uint32_t column = 0;    // of the first token in the dense tensors; for writes and fetches
+  uint32_t column = 0;
 };
 
 // A plane of the cache, and the float tensor that feeds it or is filled from it. Both have the same
@@ -120,16 +124,37 @@ struct CopyOp {
   std::vector<Copy> copies;
 };
 
-// The real queries of one row: `count` (maybe 0) columns from `column`, at positions from
-// `position`. The row's other columns are padding, whose values must not reach any result.
+// One token of a tree of drafts. core/visibility.h makes these from a list of parents.
+struct TreeNode {
+  uint32_t parent = 0;  // an earlier index, except at depth 0
+  uint32_t depth = 0;
+  // In a depth-first walk, the node has the number `enter`, and its descendants the others below
+  // `exit`.
+  uint32_t enter = 0;
+  uint32_t exit = 0;
+};
+
+// The queries of a run from `first` to before `end`, whose tokens all see each other.
+struct QuerySpan {
+  uint32_t first = 0;
+  uint32_t end = 0;
+};
+
+// The queries of one sequence: `count` (maybe 0) cells of a tensor's row, whose own tokens are
+// stored from `position` on. Runs are in order of row and column, and do not overlap. Cells that no
+// run covers are padding, whose values must not reach any result.
 struct QueryRun {
+  uint32_t row = 0;
   uint32_t column = 0;
   uint32_t count = 0;
   uint32_t position = 0;
+  std::vector<TreeNode> tree{};    // empty, or a node for each query
+  std::vector<QuerySpan> spans{};  // in order and disjoint; empty if there is a tree
 };
 
-// Causal attention, accumulated in f32. The query at p sees those tokens j <= p of its row's
-// segments with j > p - window or j < sinks. Padding, and a query that sees nothing, give zeros.
+// Attention, accumulated in f32 and rounded once. The query at p sees those tokens j <= p of its
+// run's segments with j > p - window or j < sinks; core/visibility.h adds trees and spans. Padding,
+// and a query that sees nothing, give zeros.
 //
 // A logit is scale * (the sum over i of queries[i] . planes[i]), then softcap * tanh(x / softcap).
 // Query head h reads KV head h / (query heads / KV heads). There are two forms:
@@ -141,20 +166,21 @@ struct AttendOp {
   std::vector<Dense> queries;  // floats, in either layout
   uint32_t valuePlane = 0;
   std::vector<Segment> segments;
-  std::vector<QueryRun> runs;  // one for each row
-  Dense out;                   // F32 and BTHD
+  std::vector<QueryRun> runs;
+  Dense out;  // floats, BTHD
   float scale = 1;
   float softcap = 0;    // 0: none
   uint32_t window = 0;  // 0: none
   uint32_t sinks = 0;
   // F32 [1, 1, 1, query heads]. Each joins its head's softmax as it is, with a value of zero.
   std::optional<Dense> sinkLogits;
-  // I32 [rows, columns, 1, k], only in the latent form. A query sees just these positions. One that
-  // it could not see anyway (negative, later, in no segment) is skipped; a repeat counts again.
+  // I32 [rows, columns, 1, k], only in the latent form. A query sees just these logical positions.
+  // One that it could not see anyway (negative, later, in no segment) is skipped; a repeat counts
+  // again.
   std::optional<Dense> indices;
 };
 
-// For each query, the k best positions j <= p of its row's segments, best first, by the sum over
+// For each query, the k best logical positions that it sees, best first, by the sum over
 // heads of weight * max(0, query . key). Ties go to the earlier position, -0 equals 0, and NaN
 // ranks last. Unused places, and all places of padding, get -1.
 struct TopKOp {

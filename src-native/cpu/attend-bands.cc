@@ -168,20 +168,18 @@ class BandAttention {
   }
 
   void attend(const Block& block, const Block& next) {
-    const BandKernels& kernels = kernels_.bands[height_ - 1];
     const std::array<Stream, 2> after{planes_[1].streamOf(block),
                                       planes_[0].streamOf(next.count > 0 ? next : block)};
-    for (size_t query = 0; query < queries_; query++) {
-      const Range seen =
-          block.seenBy(task_.positionOf(task_.rows.first) + query, task_.visibility());
-      if (seen.empty()) continue;
-      const std::span<Band> bands(bands_ + query * bandsPerQuery_, bandsPerQuery_);
-      for (size_t plane = 0; plane < op_.queries.size(); plane++) {
-        planes_[plane].pass(kernels.score, block, seen, bands, after[plane]);
+    const Visibility visibility = task_.visibility();
+    const uint32_t firstQuery = task_.queryOf(task_.rows.first);
+    for (uint32_t i = 0; i < queries_; i++) {
+      const std::span<Band> bands(bands_ + i * bandsPerQuery_, bandsPerQuery_);
+      if (block.inTree) {
+        const Block branch = block.branchOf(visibility, firstQuery + i);
+        attend(bands, branch, {0, branch.count}, after);
+      } else {
+        attend(bands, block, block.within(visibility.sightOf(firstQuery + i)), after);
       }
-      for (Band& band : bands) finishScores(band, seen.size() * slotsOf(height_));
-      kernels.weigh(bands, seen.size(), values_.dim());
-      values_.pass(kernels.gather, block, seen, bands, after[1]);
     }
   }
 
@@ -199,6 +197,18 @@ class BandAttention {
  private:
   // The kernels' vectors are made of runs of this many floats, which copy without a call.
   static constexpr size_t kRun = 4;
+
+  void attend(std::span<Band> bands, const Block& block, Range seen,
+              const std::array<Stream, 2>& after) {
+    if (seen.empty()) return;
+    const BandKernels& kernels = kernels_.bands[height_ - 1];
+    for (size_t plane = 0; plane < op_.queries.size(); plane++) {
+      planes_[plane].pass(kernels.score, block, seen, bands, after[plane]);
+    }
+    for (Band& band : bands) finishScores(band, seen.size() * slotsOf(height_));
+    kernels.weigh(bands, seen.size(), values_.dim());
+    values_.pass(kernels.gather, block, seen, bands, after[1]);
+  }
 
   size_t packedIndexOf(size_t row, size_t d) const {
     const size_t lane = d & (kernels_.lanes - 1);

@@ -11,6 +11,7 @@ namespace {
 struct Tile {
   TileSoftmax softmax;
   Range rows;
+  JointSight sight;
   float* queries;
   float* sums;
 };
@@ -34,6 +35,7 @@ class TileAttention {
       tile = {};
       tile.softmax.base.fill(kNoBase);
       tile.rows = {row, std::min(row + height_, task.rows.end)};
+      tile.sight = task.jointSightOf(tile.rows);
       tile.queries = scratch.take<float>(keyDim_ * height_);
       tile.sums = scratch.takeFilled(op_.out.dim * height_, 0.0F);
       packQueries(tile);
@@ -89,25 +91,22 @@ class TileAttention {
   }
 
   void attend(Tile& tile, const Block& block, const std::array<Wanted, 2>& wanted) {
-    // Both ends of what a query sees only move forward from one query to the next.
-    const Range earliest = seenBy(tile.rows.first, block);
-    const Range latest = seenBy(tile.rows.end - 1, block);
-    const Range seen{earliest.first, latest.end};
+    const Range seen = block.within(tile.sight.any);
     if (seen.empty()) return;
-    const bool masked = earliest.end != latest.end || earliest.first != latest.first;
-    TileMask mask;
-    if (masked) fillMask(tile, block, seen.first, mask);
+    const Range common = block.within(tile.sight.all);
+    const bool masked = common.size() < seen.size();
 
     const size_t count = seen.size();
     kernels_.tile.score({unpacked_ + seen.first * stride_, stride_, count, keyDim_}, tile.queries,
                         scores_, wanted[0]);
     task_.capScores(kernels_, scores_, count * height_);
-    kernels_.tile.weigh(scores_, count, masked ? &mask : nullptr, tile.softmax);
+    if (masked) kernels_.tile.hide(scores_, maskOf(tile, block, seen).data(), count);
+    kernels_.tile.weigh(scores_, count, tile.softmax);
 
     // A hidden token has weight 0, which is enough to hide it if its values are finite.
     const auto isFinite = [&](Range tokens) { return kernels_.tile.isFinite(valuesOf(tokens)); };
-    const bool guarded =
-        masked && !(isFinite({seen.first, latest.first}) && isFinite({earliest.end, seen.end}));
+    const bool guarded = masked && !(isFinite({seen.first, std::min(common.first, seen.end)}) &&
+                                     isFinite({std::max(common.end, seen.first), seen.end}));
     kernels_.tile.gather(valuesOf(seen), scores_, tile.softmax.decay.data(), guarded, tile.sums,
                          wanted[1]);
   }
@@ -122,21 +121,34 @@ class TileAttention {
         .headOf(block.tokensOf(plane).subspan(tokens.first, tokens.size()), task_.heads.first);
   }
 
-  Range seenBy(uint64_t row, const Block& block) const {
-    return block.seenBy(task_.positionOf(row), task_.visibility());
-  }
-
-  void fillMask(const Tile& tile, const Block& block, uint64_t origin, TileMask& mask) const {
-    mask = {};
-    const uint64_t group = task_.group();
+  // For each of the tokens in `seen`, a bit for each row that sees it.
+  std::array<uint32_t, kBlockTokens + 1> maskOf(const Tile& tile, const Block& block,
+                                                Range seen) const {
+    // Bits are first set where a row begins or ceases to see, and then carried along.
+    std::array<uint32_t, kBlockTokens + 1> mask{};
+    const Visibility visibility = task_.visibility();
     for (uint64_t row = tile.rows.first; row < tile.rows.end;) {
-      const Range seen = seenBy(row, block);
-      for (const uint64_t end = std::min(tile.rows.end, roundUp(row + 1, group)); row < end;
-           row++) {
-        mask.first[row - tile.rows.first] = static_cast<int32_t>(seen.first - origin);
-        mask.end[row - tile.rows.first] = static_cast<int32_t>(seen.end - origin);
+      const uint32_t query = task_.queryOf(row);
+      const uint64_t end = std::min(tile.rows.end, (query + 1) * task_.group());
+      const auto bits =
+          static_cast<uint32_t>(((uint64_t{1} << (end - row)) - 1) << (row - tile.rows.first));
+      const auto show = [&](Range tokens) {
+        if (tokens.empty()) return;
+        mask[tokens.first - seen.first] ^= bits;
+        mask[tokens.end - seen.first] ^= bits;
+      };
+      const Sight sight = visibility.sightOf(query);
+      if (block.inTree) {
+        for (uint64_t t = seen.first; t < seen.end; t++) {
+          if (sight.contains(visibility.logicalFor(query, block.positions[t]))) show({t, t + 1});
+        }
+      } else {
+        show(block.within(sight));
       }
+      row = end;
     }
+    for (size_t t = 1; t < seen.size(); t++) mask[t] ^= mask[t - 1];
+    return mask;
   }
 
   const AttentionTask& task_;

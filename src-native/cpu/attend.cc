@@ -35,16 +35,16 @@ uint64_t floatsPerRow(const AttendOp& op) {
 // Where the bulk of a task's tokens lies: all but the sinks of a window.
 Range bulkOf(const AttentionTask& task) {
   if (task.op->indices) return task.tokens;
-  const std::span<const Segment> segments = segmentsOfRow(task.op->segments, task.sequence);
+  const std::span<const Segment> segments = segmentsOfRun(task.op->segments, task.runIndex);
   if (segments.empty()) return {};
-  const uint64_t windowStart = task.visibility().windowStart(task.positionOf(task.rows.first));
-  return {std::max<uint64_t>(windowStart, segments.front().position),
+  return {std::max(task.sight.first, segments.front().position),
           std::min(task.tokens.end, uint64_t{segments.back().position} + segments.back().count)};
 }
 
-AttentionTask taskOf(const AttendOp& op, uint32_t sequence, Range heads, Range rows) {
-  AttentionTask task{&op, sequence, heads, rows, {}};
-  task.tokens.end = op.indices ? op.indices->dim : task.positionOf(rows.end - 1) + 1;
+AttentionTask taskOf(const AttendOp& op, uint32_t run, Range heads, Range rows) {
+  AttentionTask task{&op, run, heads, rows, {}, {}};
+  task.sight = task.jointSightOf(rows).any;
+  task.tokens.end = op.indices ? op.indices->dim : task.sight.end;
   return task;
 }
 
@@ -66,11 +66,10 @@ bool suitsTiles(uint64_t rows, uint64_t group, const Kernels& kernels) {
   return 6 + roundUp(rows, kernels.tileRows) * 3 / 4 < rows / 2 + bands * 2;
 }
 
-void planSequence(const AttendOp& op, uint32_t sequence, const Kernels& kernels,
-                  std::vector<Piece>& pieces) {
+void planRun(const AttendOp& op, uint32_t run, const Kernels& kernels, std::vector<Piece>& pieces) {
   const uint64_t heads = op.planes[0].heads;
   const uint64_t group = op.out.heads / heads;
-  const uint64_t rows = op.runs[sequence].count * group;
+  const uint64_t rows = op.runs[run].count * group;
   if (rows == 0) return;
 
   // With indices each query has tokens of its own, so only its own heads can share them.
@@ -86,7 +85,7 @@ void planSequence(const AttendOp& op, uint32_t sequence, const Kernels& kernels,
     for (uint64_t row = 0; row < rows;) {
       const uint64_t end = std::min(row + rowStep, roundUp(row + 1, sharing));
       pieces.push_back(
-          {taskOf(op, sequence, {head, std::min(heads, head + headStep)}, {row, end}), tiled});
+          {taskOf(op, run, {head, std::min(heads, head + headStep)}, {row, end}), tiled});
       row = end;
     }
   }
@@ -134,39 +133,36 @@ void finishRow(const Partial* partials, uint64_t count, uint64_t stride, const f
   }
 }
 
-void finish(const Piece& piece, const Partial* partials) {
+void finish(const Piece& piece, const Partial* partials, const Kernels& kernels) {
   const AttentionTask& task = piece.task;
   const AttendOp& op = *task.op;
   const auto* sinkLogits =
       op.sinkLogits ? reinterpret_cast<const float*>(op.sinkLogits->data()) : nullptr;
   for (uint64_t head = task.heads.first; head < task.heads.end; head++) {
     for (uint64_t row = task.rows.first; row < task.rows.end; row++) {
+      std::byte* out = task.addressIn(op.out, head, row);
+      // A narrower result is rounded from the first partial's sums, which have served by then.
+      float* means = op.out.dtype == DType::F32 ? reinterpret_cast<float*>(out) : partials->sums;
       finishRow(partials++, piece.parts, piece.rowCount(),
-                sinkLogits ? sinkLogits + task.queryHeadOf(head, row) : nullptr, op.out.dim,
-                reinterpret_cast<float*>(task.addressIn(op.out, head, row)));
+                sinkLogits ? sinkLogits + task.queryHeadOf(head, row) : nullptr, op.out.dim, means);
+      if (op.out.dtype != DType::F32) {
+        kernels.convert(means, DType::F32, out, op.out.dtype, op.out.dim);
+      }
     }
   }
-}
-
-void zeroPadding(const Dense& out, uint32_t sequence, const QueryRun& run) {
-  auto* values = reinterpret_cast<float*>(out.data());
-  const auto columnAt = [&](uint64_t column) { return values + out.indexOf(sequence, column, 0); };
-  const uint32_t first = run.count == 0 ? 0 : run.column;
-  std::fill(columnAt(0), columnAt(first), 0.0F);
-  std::fill(columnAt(first + run.count), columnAt(out.columns), 0.0F);
 }
 
 }  // namespace
 
 TokenWalk AttentionTask::walk() const {
-  const std::span<const Segment> segments = segmentsOfRow(op->segments, sequence);
-  TokenWalk walk(op->planes, segments, op->indices ? Range{} : tokens, visibility(),
-                 positionOf(rows.first));
+  TokenWalk walk(op->planes, segmentsOfRun(op->segments, runIndex), visibility(), sight,
+                 op->indices ? Range{} : tokens);
   if (op->indices) {
     const Dense& indices = *op->indices;
+    const uint32_t query = queryOf(rows.first);
     const auto* list = reinterpret_cast<const int32_t*>(indices.data()) +
-                       indices.indexOf(sequence, columnOf(rows.first), 0);
-    walk.select({list + tokens.first, static_cast<size_t>(tokens.size())});
+                       indices.indexOf(run().row, run().column + query, 0);
+    walk.select({list + tokens.first, static_cast<size_t>(tokens.size())}, query);
   }
   return walk;
 }
@@ -174,19 +170,23 @@ TokenWalk AttentionTask::walk() const {
 double estimate(const AttendOp& op) {
   const uint64_t heads = op.planes[0].heads;
   double nanoseconds = static_cast<double>(op.out.bytes()) / kBytesPerNanosecond;
-  for (uint32_t sequence = 0; sequence < op.runs.size(); sequence++) {
-    const uint64_t rows = op.runs[sequence].count * (op.out.heads / heads);
-    if (rows > 0) nanoseconds += estimate(taskOf(op, sequence, {0, heads}, {0, rows}));
+  for (uint32_t run = 0; run < op.runs.size(); run++) {
+    const uint64_t rows = op.runs[run].count * (op.out.heads / heads);
+    if (rows > 0) nanoseconds += estimate(taskOf(op, run, {0, heads}, {0, rows}));
   }
   return nanoseconds;
 }
 
 void run(const AttendOp& op, const Context& context) {
   std::vector<Piece> pieces;
-  for (uint32_t sequence = 0; sequence < op.runs.size(); sequence++) {
-    planSequence(op, sequence, context.kernels, pieces);
-    zeroPadding(op.out, sequence, op.runs[sequence]);
+  for (uint32_t run = 0; run < op.runs.size(); run++) {
+    planRun(op, run, context.kernels, pieces);
   }
+  forEachPadding(op.runs, op.out, [&](uint32_t row, uint32_t column, uint64_t count) {
+    const uint64_t size = bytesOf(op.out.dtype);
+    std::memset(op.out.data() + op.out.indexOf(row, column, 0) * size, 0,
+                count * op.out.heads * op.out.dim * size);
+  });
 
   // Only a piece that outweighs a fair share is cut, so few partials outlive their tasks.
   struct Part {
@@ -217,13 +217,13 @@ void run(const AttendOp& op, const Context& context) {
     } else {
       Partial* partials = takePartials(scratch, piece.rowCount(), op.out.dim);
       attend(piece.task, context, scratch, partials);
-      finish(piece, partials);
+      finish(piece, partials, context.kernels);
     }
   });
 
   if (context.pool.cancelled()) return;
   for (const Piece& piece : pieces) {
-    if (piece.parts > 1) finish(piece, piece.partials);
+    if (piece.parts > 1) finish(piece, piece.partials, context.kernels);
   }
 }
 

@@ -25,25 +25,30 @@ struct Partial {
   float* sums;  // of the weighted values
 };
 
-// Some rows of some KV heads of one sequence, over some of its tokens.
+// Some rows of some KV heads of one run, over some of its tokens.
 struct AttentionTask {
   const AttendOp* op = nullptr;
-  uint32_t sequence = 0;  // the row of the batch
+  uint32_t runIndex = 0;
   Range heads;
   Range rows;
-  Range tokens;  // positions, or with indices, places in the query's list
+  Sight sight;   // beyond which none of them sees a token
+  Range tokens;  // stored positions, or with indices, places in the query's list
 
   uint64_t group() const { return op->out.heads / op->planes[0].heads; }
-  uint64_t positionOf(uint64_t row) const { return op->runs[sequence].position + row / group(); }
-  uint64_t columnOf(uint64_t row) const { return op->runs[sequence].column + row / group(); }
+  const QueryRun& run() const { return op->runs[runIndex]; }
+  uint32_t queryOf(uint64_t row) const { return row / group(); }
   uint64_t queryHeadOf(uint64_t head, uint64_t row) const { return head * group() + row % group(); }
-  Visibility visibility() const { return {op->window, op->sinks}; }
+  Visibility visibility() const { return Visibility(run(), op->window, op->sinks); }
+  JointSight jointSightOf(Range some) const {
+    return visibility().jointSightOf(queryOf(some.first), queryOf(some.end - 1) + 1);
+  }
   float scale() const { return op->scale * kLog2E; }
 
   // Where one row's vector lies in a tensor of queries or results.
   std::byte* addressIn(const Dense& dense, uint64_t head, uint64_t row) const {
     return dense.data() +
-           dense.indexOf(sequence, columnOf(row), queryHeadOf(head, row)) * bytesOf(dense.dtype);
+           dense.indexOf(run().row, run().column + queryOf(row), queryHeadOf(head, row)) *
+               bytesOf(dense.dtype);
   }
 
   void capScores(const Kernels& kernels, float* scores, uint32_t count) const {

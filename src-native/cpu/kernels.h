@@ -92,19 +92,16 @@ struct alignas(64) TileSoftmax {
   std::array<float, kMaxTileRows> decay;  // what the last rise of `base` does to earlier weights
 };
 
-// Row r of a tile sees the tokens from first[r] to before end[r].
-struct alignas(64) TileMask {
-  std::array<int32_t, kMaxTileRows> first;
-  std::array<int32_t, kMaxTileRows> end;
-};
-
 // Attention of `tileRows` rows as matrix products. Each row has a lane to itself: scores and
 // weights are [token][row], and queries and sums are [dim][row].
 struct TileKernels {
   void (*score)(const Matrix& keys, const float* queries, float* scores, const Wanted& wanted);
 
-  // Turns scores into weights. Without a mask, every row sees every token.
-  void (*weigh)(float* scores, uint32_t tokens, const TileMask* mask, TileSoftmax& softmax);
+  // Row r sees token t if bit r of mask[t] is set. Its other scores become -infinity.
+  void (*hide)(float* scores, const uint32_t* mask, uint32_t tokens);
+
+  // Turns scores into weights.
+  void (*weigh)(float* scores, uint32_t tokens, TileSoftmax& softmax);
 
   // sums = sums * decay + weights . values. If `guarded`, values of weight 0 are left out.
   void (*gather)(const Matrix& values, const float* weights, const float* decay, bool guarded,

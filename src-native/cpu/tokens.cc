@@ -6,54 +6,73 @@ namespace {
 uint64_t endOf(const Segment& segment) { return uint64_t{segment.position} + segment.count; }
 
 // Drops the segments that end at or before `position`.
-std::span<const Segment> segmentsFrom(std::span<const Segment> row, uint64_t position) {
-  const auto first = std::partition_point(
-      row.begin(), row.end(), [&](const Segment& segment) { return endOf(segment) <= position; });
-  return row.subspan(first - row.begin());
+std::span<const Segment> segmentsFrom(std::span<const Segment> segments, uint64_t position) {
+  const auto first =
+      std::partition_point(segments.begin(), segments.end(),
+                           [&](const Segment& segment) { return endOf(segment) <= position; });
+  return segments.subspan(first - segments.begin());
 }
 
 }  // namespace
 
-Range Block::seenBy(uint64_t query, Visibility visibility) const {
+Range Block::within(Sight sight) const {
+  if (selected) return {0, count};
   const auto countBefore = [this](uint64_t position) -> uint64_t {
     if (position <= positions[0]) return 0;
     if (position > positions[count - 1]) return count;
     return std::lower_bound(positions.begin(), positions.begin() + count, position) -
            positions.begin();
   };
-  const bool areSinks = positions[0] < visibility.sinks;
-  return {areSinks ? 0 : countBefore(visibility.windowStart(query)), countBefore(query + 1)};
+  return {positions[0] < sight.sinks ? 0 : countBefore(sight.first), countBefore(sight.end)};
 }
 
-std::span<const Segment> segmentsOfRow(const std::vector<Segment>& segments, uint32_t row) {
+Block Block::branchOf(const Visibility& visibility, uint32_t query) const {
+  const Sight sight = visibility.sightOf(query);
+  Block branch;
+  branch.selected = true;
+  for (size_t t = 0; t < count; t++) {
+    if (!sight.contains(visibility.logicalFor(query, positions[t]))) continue;
+    for (size_t plane = 0; plane < tokens.size(); plane++) {
+      branch.tokens[plane][branch.count] = tokens[plane][t];
+    }
+    branch.count++;
+  }
+  branch.repeatLast(tokens.size());
+  return branch;
+}
+
+void Block::repeatLast(size_t planes) {
+  for (size_t plane = 0; plane < planes && count > 0; plane++) {
+    std::fill_n(&tokens[plane][count], kScoreTokens, tokens[plane][count - 1]);
+  }
+}
+
+std::span<const Segment> segmentsOfRun(const std::vector<Segment>& segments, uint32_t run) {
   const auto first = std::partition_point(
-      segments.begin(), segments.end(), [&](const Segment& segment) { return segment.row < row; });
+      segments.begin(), segments.end(), [&](const Segment& segment) { return segment.row < run; });
   const auto end = std::partition_point(first, segments.end(),
-                                        [&](const Segment& segment) { return segment.row == row; });
+                                        [&](const Segment& segment) { return segment.row == run; });
   return {segments.data() + (first - segments.begin()), static_cast<size_t>(end - first)};
 }
 
-TokenWalk::TokenWalk(std::span<const Format> planes, std::span<const Segment> row, Range positions,
-                     Visibility visibility, uint64_t firstQuery)
+TokenWalk::TokenWalk(std::span<const Format> planes, std::span<const Segment> segments,
+                     const Visibility& visibility, Sight sight, Range positions)
     : planes_(planes),
-      segments_(segmentsFrom(row, positions.first)),
+      segments_(segmentsFrom(segments, positions.first)),
       positions_(positions),
-      hidden_{visibility.sinks, visibility.windowStart(firstQuery)},
-      sinks_(visibility.window == 0 ? 0 : visibility.sinks),
-      firstQuery_(firstQuery) {}
+      visibility_(visibility),
+      sight_(sight) {}
 
 void TokenWalk::fill(Block& block) {
   block.count = 0;
-  if (selecting_) {
-    takeSelected(block);
+  block.selected = selector_.has_value();
+  if (selector_) {
+    takeSelected(block, *selector_);
   } else {
     takeConsecutive(block);
+    block.inTree = block.count > 0 && block.positions[0] >= visibility_.treeStart();
   }
-  if (block.count == 0) return;
-  for (size_t plane = 0; plane < planes_.size(); plane++) {
-    auto& tokens = block.tokens[plane];
-    std::fill_n(&tokens[block.count], kScoreTokens, tokens[block.count - 1]);
-  }
+  block.repeatLast(planes_.size());
 }
 
 void TokenWalk::takeConsecutive(Block& block) {
@@ -61,7 +80,7 @@ void TokenWalk::takeConsecutive(Block& block) {
     const Segment& segment = segments_.front();
     uint64_t& position = positions_.first;
     position = std::max<uint64_t>(position, segment.position);
-    if (position >= hidden_.first) position = std::max(position, hidden_.end);
+    if (position >= sight_.sinks) position = std::max<uint64_t>(position, sight_.first);
     if (positions_.empty()) return;
     if (position >= endOf(segment)) {
       segments_ = segments_.subspan(1);
@@ -70,10 +89,12 @@ void TokenWalk::takeConsecutive(Block& block) {
 
     uint64_t end =
         std::min({endOf(segment), positions_.end, position + kBlockTokens - block.count});
-    if (position < sinks_) {
-      end = std::min(end, sinks_);
-    } else if (block.count > 0 && block.positions[0] < sinks_) {
-      return;
+    for (const uint64_t border : {sight_.sinks, visibility_.treeStart()}) {
+      if (position < border) {
+        end = std::min(end, border);
+      } else if (block.count > 0 && block.positions[0] < border) {
+        return;
+      }
     }
     // After an odd piece of a page, a new block lets the kernels' steps line up with pages again.
     if (block.count % 16 != 0 && end - position >= 16) return;
@@ -82,15 +103,16 @@ void TokenWalk::takeConsecutive(Block& block) {
   }
 }
 
-void TokenWalk::takeSelected(Block& block) {
+void TokenWalk::takeSelected(Block& block, uint32_t query) {
+  const Sight sight = visibility_.sightOf(query);
   for (; block.count < kBlockTokens && !selection_.empty(); selection_ = selection_.subspan(1)) {
-    if (selection_.front() < 0) continue;
-    const auto position = static_cast<uint64_t>(selection_.front());
-    if (position > firstQuery_ || (position >= hidden_.first && position < hidden_.end)) continue;
+    // Read as unsigned, a negative index is later than every query.
+    const auto logical = static_cast<uint32_t>(selection_.front());
+    if (!sight.contains(logical)) continue;
+    const uint32_t position = visibility_.storedFor(query, logical);
     const std::span<const Segment> rest = segmentsFrom(segments_, position);
     if (rest.empty() || rest.front().position > position) continue;
     append(block, rest.front(), position, 1);
-    block.positions[block.count - 1] = firstQuery_;
   }
 }
 

@@ -1,13 +1,15 @@
-// Finds the tokens of a row, and hands them out in blocks that hide how they are paged.
+// Finds the tokens of a sequence, and hands them out in blocks that hide how they are paged.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "core/ops.h"
+#include "core/visibility.h"
 #include "cpu/kernels.h"
 #include "cpu/pool.h"
 
@@ -22,19 +24,12 @@ struct Range {
   uint64_t size() const { return empty() ? 0 : end - first; }
 };
 
-// The query at p sees the tokens j <= p with j > p - window or j < sinks.
-struct Visibility {
-  uint32_t window = 0;  // 0: none
-  uint32_t sinks = 0;
-
-  uint64_t windowStart(uint64_t query) const {
-    return window == 0 || query < window ? 0 : query - window + 1;
-  }
-};
-
-// Tokens in order of position. Either all of them are sinks of a window, or none is.
+// Tokens in order of stored position. Either all of them are sinks of a window, or none is, and
+// likewise for the tokens of a tree.
 struct Block {
   uint32_t count = 0;
+  bool selected = false;  // by one query, which sees them all; their order is then any
+  bool inTree = false;    // and not selected
   std::array<uint32_t, kBlockTokens> positions;
   // By plane. The last address is repeated, so that kernels can work in whole steps.
   std::array<std::array<const std::byte*, kBlockTokens + kScoreTokens>, 2> tokens;
@@ -43,23 +38,28 @@ struct Block {
     return {tokens[plane].data(), count};
   }
 
-  // Which of them the query at this position sees.
-  Range seenBy(uint64_t query, Visibility visibility) const;
+  // Which of them lie in a sight.
+  Range within(Sight sight) const;
+
+  // Those of a tree's tokens that one query sees.
+  Block branchOf(const Visibility& visibility, uint32_t query) const;
+
+  void repeatLast(size_t planes);
 };
 
-std::span<const Segment> segmentsOfRow(const std::vector<Segment>& segments, uint32_t row);
+std::span<const Segment> segmentsOfRun(const std::vector<Segment>& segments, uint32_t run);
 
 class TokenWalk {
  public:
-  // Walks the tokens at `positions`, without those that no query from `firstQuery` on can see.
-  TokenWalk(std::span<const Format> planes, std::span<const Segment> row, Range positions,
-            Visibility visibility, uint64_t firstQuery);
+  // Walks the tokens at `positions` that lie in `sight`.
+  TokenWalk(std::span<const Format> planes, std::span<const Segment> segments,
+            const Visibility& visibility, Sight sight, Range positions);
 
-  // Walks instead those of the listed positions that the first query sees. They may be in any
-  // order, so blocks report them all at that query's own position.
-  void select(std::span<const int32_t> positions) {
+  // Walks instead those of the listed logical positions that one query sees. They may be in any
+  // order, so their blocks are `selected`.
+  void select(std::span<const int32_t> positions, uint32_t query) {
     selection_ = positions;
-    selecting_ = true;
+    selector_ = query;
   }
 
   // Calls visit(block, next block) for each block, until the pool is cancelled.
@@ -77,17 +77,16 @@ class TokenWalk {
  private:
   void fill(Block& block);
   void takeConsecutive(Block& block);
-  void takeSelected(Block& block);
+  void takeSelected(Block& block, uint32_t query);
   void append(Block& block, const Segment& segment, uint64_t position, uint32_t count) const;
 
   std::span<const Format> planes_;
   std::span<const Segment> segments_;  // those not yet passed
   Range positions_;                    // those not yet passed
-  Range hidden_;                       // between the sinks and the first query's window
-  uint64_t sinks_;
-  uint64_t firstQuery_;
+  Visibility visibility_;
+  Sight sight_;
   std::span<const int32_t> selection_;
-  bool selecting_ = false;
+  std::optional<uint32_t> selector_;
 };
 
 }  // namespace metalkv::cpu

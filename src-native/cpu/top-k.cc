@@ -80,7 +80,7 @@ class Scorer {
     }
   }
 
-  void offer(const Block& block, const Block& next, Best& best) {
+  std::array<float, kBlockTokens> score(const Block& block, const Block& next) {
     const Codec codec(kernels_, op_.keys);
     codec.unpackHead(block.tokensOf(0), 0, keys_, dim_);
     std::array<float, kBlockTokens> totals{};
@@ -90,7 +90,7 @@ class Scorer {
       kernels_.tile.addRectified(scores_, block.count, weights_ + first, headsFrom(first),
                                  totals.data());
     }
-    for (size_t t = 0; t < block.count; t++) best.offer(rankOf(totals[t], block.positions[t]));
+    return totals;
   }
 
  private:
@@ -112,16 +112,16 @@ uint64_t countTokens(std::span<const Segment> segments) {
   return count;
 }
 
-// One column of one row. Padding has no tokens.
+// One query of one run.
 class Query {
  public:
-  Query(const TopKOp& op, size_t index)
-      : op_(op), row_(index / op.out.columns), column_(index % op.out.columns) {
-    const QueryRun& run = op.runs[row_];
-    if (column_ < run.column || column_ - run.column >= run.count) return;
-    position_ = uint64_t{run.position} + (column_ - run.column);
-    segments_ = segmentsOfRow(op.segments, row_);
-  }
+  Query(const TopKOp& op, uint32_t run, uint32_t index)
+      : op_(op),
+        visibility_(op.runs[run]),
+        index_(index),
+        row_(op.runs[run].row),
+        column_(op.runs[run].column + index),
+        segments_(segmentsOfRun(op.segments, run)) {}
 
   Best makeBest(Scratch& scratch) const {
     return {std::min<uint64_t>(op_.out.dim, countTokens(segments_)), scratch};
@@ -131,10 +131,15 @@ class Query {
   void rank(size_t part, size_t parts, Best& best, const Context& context, Scratch& scratch) const {
     if (segments_.empty()) return;
     Scorer scorer(op_, row_, column_, context.kernels, scratch);
-    const Range positions{(position_ + 1) * part / parts, (position_ + 1) * (part + 1) / parts};
-    TokenWalk({&op_.keys, 1}, segments_, positions, {}, position_)
+    const Sight sight = visibility_.jointSightOf(index_, index_ + 1).any;
+    const Range positions{sight.end * part / parts, sight.end * (part + 1) / parts};
+    TokenWalk({&op_.keys, 1}, segments_, visibility_, sight, positions)
         .forEachBlock(context.pool, [&](const Block& block, const Block& next) {
-          scorer.offer(block, next, best);
+          const std::array<float, kBlockTokens> scores = scorer.score(block, next);
+          for (size_t t = 0; t < block.count; t++) {
+            const uint32_t position = visibility_.logicalFor(index_, block.positions[t]);
+            if (position != Visibility::kHidden) best.offer(rankOf(scores[t], position));
+          }
         });
   }
 
@@ -146,28 +151,29 @@ class Query {
 
  private:
   const TopKOp& op_;
+  Visibility visibility_;
+  uint32_t index_;
   uint32_t row_;
   uint32_t column_;
-  uint64_t position_ = 0;
   std::span<const Segment> segments_;
 };
 
 // With too few queries to go round, threads share each query's tokens.
-void selectInParts(const TopKOp& op, size_t queries, const Context& context) {
+void selectInParts(const std::vector<Query>& queries, const Context& context) {
   const size_t parts = context.threads;
   Scratch shared;
   std::vector<Best> bests;
-  bests.reserve(queries * parts);
-  for (size_t i = 0; i < queries * parts; i++) {
-    bests.push_back(Query(op, i / parts).makeBest(shared));
+  bests.reserve(queries.size() * parts);
+  for (size_t i = 0; i < queries.size() * parts; i++) {
+    bests.push_back(queries[i / parts].makeBest(shared));
   }
   context.pool.run(bests.size(), context.threads, [&](size_t i, Scratch& scratch) {
-    Query(op, i / parts).rank(i % parts, parts, bests[i], context, scratch);
+    queries[i / parts].rank(i % parts, parts, bests[i], context, scratch);
   });
-  for (size_t query = 0; query < queries; query++) {
+  for (size_t query = 0; query < queries.size(); query++) {
     Best& best = bests[query * parts];
     for (size_t part = 1; part < parts; part++) best.absorb(bests[query * parts + part]);
-    Query(op, query).write(best);
+    queries[query].write(best);
   }
 }
 
@@ -184,13 +190,20 @@ double estimate(const TopKOp& op) {
 }
 
 void run(const TopKOp& op, const Context& context) {
-  const size_t queries = size_t{op.out.rows} * op.out.columns;
-  if (queries < context.threads) {
-    selectInParts(op, queries, context);
+  forEachPadding(op.runs, op.out, [&](uint32_t row, uint32_t column, uint64_t count) {
+    auto* out = reinterpret_cast<int32_t*>(op.out.data());
+    std::fill_n(out + op.out.indexOf(row, column, 0), count * op.out.dim, -1);
+  });
+  std::vector<Query> queries;
+  for (uint32_t run = 0; run < op.runs.size(); run++) {
+    for (uint32_t i = 0; i < op.runs[run].count; i++) queries.emplace_back(op, run, i);
+  }
+  if (queries.size() < context.threads) {
+    selectInParts(queries, context);
     return;
   }
-  context.pool.run(queries, context.threads, [&](size_t index, Scratch& scratch) {
-    const Query query(op, index);
+  context.pool.run(queries.size(), context.threads, [&](size_t index, Scratch& scratch) {
+    const Query& query = queries[index];
     Best best = query.makeBest(scratch);
     query.rank(0, 1, best, context, scratch);
     query.write(best);

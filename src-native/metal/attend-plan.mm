@@ -4,19 +4,23 @@
 #include <string>
 
 #include "core/error.h"
+#include "core/visibility.h"
 #include "metal/sizes.h"
+#include "metal/tree-table.h"
 
 namespace metalkv::mtl {
 namespace {
 
-// Rows are split until there are about this many threadgroups, but into nothing shorter than this.
+// Tiles are split until there are about this many threadgroups, but into nothing shorter than this.
 constexpr uint64_t kWantedGroups = 128;
 constexpr uint64_t kMinPartition = 64;
 
+// Consecutive queries of a batch that go through their tokens together.
 struct Tile {
-  gpu::AttendTask task{};  // its queries, and its prior for the next pass
-  bool padding = false;
-  uint32_t carry = gpu::kNone;  // two places in scratch memory, which passes write in turn
+  size_t kernel = 0;
+  uint32_t run = gpu::kNone;  // kNone for padding
+  Sight sight;
+  gpu::AttendTask task{};
 };
 
 uint32_t partitionsOf(const gpu::AttendTask& task, uint64_t length) {
@@ -25,146 +29,190 @@ uint32_t partitionsOf(const gpu::AttendTask& task, uint64_t length) {
 
 class Planner {
  public:
-  Planner(const AttendOp& op, const std::vector<KeyTable>& tables, TileShape shape,
-          const Workspace& workspace)
+  Planner(const AttendOp& op, const std::vector<KeyTable>& tables, const KernelChoice& kernels,
+          const Workspace& workspace, const std::function<void(const Round&)>& encode)
       : op_(op),
         tables_(tables),
-        shape_(shape),
+        kernels_(kernels),
+        encode_(encode),
         maxTasks_(workspace.maxEntries<gpu::AttendTask>()),
-        scratchFloats_(workspace.scratchBytes() / sizeof(float)) {}
-
-  std::vector<Round> plan() {
-    for (uint32_t row = 0; row < op_.runs.size(); ++row) {
-      const QueryRun& run = op_.runs[row];
-      const uint32_t first = run.count > 0 ? run.column : 0;
-      addTiles(row, 0, first, true);
-      addTiles(row, first, first + run.count, false);
-      addTiles(row, first + run.count, op_.out.columns, true);
+        maxQueries_(workspace.maxEntries<gpu::Query>()),
+        scratchFloats_(workspace.scratchBytes() / sizeof(float)),
+        softmaxFloats_(uint64_t{op.out.heads} * gpu::kSoftmaxFloats),
+        meanFloats_(uint64_t{op.out.heads} * op.out.dim),
+        trees_(op.runs, workspace) {
+    if (tables.size() > 1) {
+      carriedFloats_ = 2 * softmaxFloats_ + (op.out.dtype == DType::F32 ? 0 : meanFloats_);
     }
+    if (carriedFloats_ > scratchFloats_) {
+      throw Error("ERR_OUT_OF_MEMORY",
+                  "Attention with " + std::to_string(op.out.heads) + " heads needs " +
+                      std::to_string(carriedFloats_ * sizeof(float)) +
+                      " bytes of scratch memory, but the memory limit leaves " +
+                      std::to_string(scratchFloats_ * sizeof(float)));
+    }
+  }
+
+  void plan() {
+    for (uint32_t run = 0; run < op_.runs.size(); ++run) addRun(run);
+    forEachPadding(op_.runs, op_.out, [this](uint32_t row, uint32_t column, uint32_t count) {
+      addPadding(row, column, count);
+    });
     planBatch();
-    return std::move(rounds_);
   }
 
  private:
-  uint32_t softmaxFloats(const gpu::AttendTask& task) const {
-    return task.queries * op_.out.heads * gpu::kSoftmaxFloats;
-  }
-
   uint64_t partialFloats(const gpu::AttendTask& task) const {
-    return uint64_t{task.queries} * op_.out.heads * (gpu::kSoftmaxFloats + op_.out.dim);
+    return task.queries * (softmaxFloats_ + meanFloats_);
   }
 
   uint64_t multiplyAdds(const gpu::AttendTask& task, uint64_t tokens) const {
     return tokens * task.queries * op_.out.heads * (op_.planes[0].dim + op_.out.dim);
   }
 
-  // Padding gets tasks with no tokens, which read nothing and write zeros.
-  void addTiles(uint32_t row, uint32_t begin, uint32_t end, bool padding) {
-    for (uint32_t column = begin; column < end; column += shape_.queries) {
-      Tile tile;
-      tile.padding = padding;
-      tile.task.row = row;
-      tile.task.column = column;
-      tile.task.position = padding ? 0 : op_.runs[row].position + (column - begin);
-      tile.task.queries = std::min(shape_.queries, end - column);
-      tile.task.partial = gpu::kNone;
-      tile.task.prior = op_.sinkLogits && !padding ? gpu::kSinkLogits : gpu::kNone;
-      tile.task.carry = gpu::kNone;
-      addToBatch(tile);
+  void addRun(uint32_t index) {
+    const QueryRun& run = op_.runs[index];
+    const Visibility visibility(run, op_.window, op_.sinks);
+    const size_t kernel = kernels_.ofRun[index];
+    const auto step = static_cast<uint32_t>(std::min<uint64_t>(
+        kernels_.shapes[kernel].queries, scratchFloats_ / std::max<uint64_t>(1, carriedFloats_)));
+    for (uint32_t first = 0; first < run.count; first += step) {
+      const uint32_t count = std::min(step, run.count - first);
+      if (!trees_.hasRoomFor(run)) planBatch();
+      Tile& tile = addTile(kernel, count);
+      const JointSight joint = visibility.jointSightOf(first, first + count);
+      tile.run = index;
+      tile.sight = joint.any;
+      tile.task.tree = trees_.add(run);
+      tile.task.commonFirst = joint.all.first;
+      tile.task.commonEnd = joint.all.end;
+      batchWork_ += multiplyAdds(tile.task, op_.indices ? op_.indices->dim : joint.any.size());
+      for (uint32_t query = first; query < first + count; ++query) {
+        const Sight sight = visibility.sightOf(query);
+        queries_.push_back({run.row, run.column + query, sight.first, sight.end, query,
+                            op_.sinkLogits ? gpu::kSinkLogits : gpu::kNone, gpu::kNone,
+                            gpu::kNone});
+        if (carriedFloats_ > 0) reserveCarry(queries_.back());
+      }
     }
   }
 
-  // A batch is as many tiles as can go through all the passes together.
-  void addToBatch(Tile tile) {
-    const uint64_t carried = tables_.size() > 1 ? uint64_t{2} * softmaxFloats(tile.task) : 0;
-    if (carried > scratchFloats_) {
-      throw Error("ERR_OUT_OF_MEMORY",
-                  "Attention with " + std::to_string(op_.out.heads) + " heads needs " +
-                      std::to_string(carried * sizeof(float)) + " bytes of scratch memory, but " +
-                      "the memory limit leaves " + std::to_string(scratchFloats_ * sizeof(float)));
+  // Padding gets tasks with no tokens, which read nothing and write zeros.
+  void addPadding(uint32_t row, uint32_t first, uint32_t count) {
+    const size_t kernel = kernels_.shapes.size() - 1;
+    for (uint32_t column = first; column < first + count;) {
+      const uint32_t size = std::min(kernels_.shapes[kernel].queries, first + count - column);
+      addTile(kernel, size);
+      for (const uint32_t end = column + size; column < end; ++column) {
+        queries_.push_back({row, column, 0, 0, 0, gpu::kNone, gpu::kNone, gpu::kNone});
+      }
     }
-    if (batch_.size() == maxTasks_ || carryFloats_ + carried > scratchFloats_ ||
+  }
+
+  // A batch is as many tiles as can go through all their rounds together.
+  Tile& addTile(size_t kernel, uint32_t queries) {
+    if (batch_.size() == maxTasks_ || queries_.size() + queries > maxQueries_ ||
+        carryFloats_ + queries * carriedFloats_ > scratchFloats_ ||
         batchWork_ >= Stream::kMaxMultiplyAdds) {
       planBatch();
     }
-    if (carried > 0) tile.carry = static_cast<uint32_t>(carryFloats_);
-    carryFloats_ += carried;
-    batchWork_ += multiplyAdds(tile.task, mostTokensSeen(tile.task));
-    batch_.push_back(tile);
+    Tile& tile = batch_.emplace_back();
+    tile.kernel = kernel;
+    tile.task.firstQuery = static_cast<uint32_t>(queries_.size());
+    tile.task.queries = queries;
+    tile.task.tree.start = gpu::kNone;
+    tile.task.partial = gpu::kNone;
+    return tile;
   }
 
-  uint64_t mostTokensSeen(const gpu::AttendTask& task) const {
-    if (op_.indices) return op_.indices->dim;
-    const uint64_t reach = op_.window > 0 ? uint64_t{op_.window} + op_.sinks : kMaxPosition;
-    return std::min<uint64_t>(task.position, reach) + task.queries;
+  // Two places for the softmax, which rounds write in turn, and the f32 means of a narrower `out`.
+  void reserveCarry(gpu::Query& query) {
+    query.carry = static_cast<uint32_t>(carryFloats_);
+    if (op_.out.dtype != DType::F32) query.means = query.carry + 2 * softmaxFloats_;
+    carryFloats_ += carriedFloats_;
+  }
+
+  // What this round leaves of a tile's queries is the prior of their next.
+  void advanceCarry(const Tile& tile) {
+    for (gpu::Query& query : std::span(queries_).subspan(tile.task.firstQuery, tile.task.queries)) {
+      if (query.carry == gpu::kNone) continue;
+      query.prior = query.carry;
+      const bool wasFirstPlace = query.carry % carriedFloats_ == 0;
+      query.carry = wasFirstPlace ? query.carry + softmaxFloats_ : query.carry - softmaxFloats_;
+    }
   }
 
   void planBatch() {
     for (const KeyTable& table : tables_) {
-      std::vector<gpu::AttendTask> wholes;
-      for (Tile& tile : batch_) {
-        gpu::AttendTask task = tile.task;
-        if (!tile.padding) findTokens(table, task);
-        // The first pass writes all of `out`. A later one has only to add its own tokens.
-        if (task.end == 0 && &table != &tables_.front()) continue;
-        if (tile.carry != gpu::kNone) {
-          task.carry = task.prior == tile.carry ? tile.carry + softmaxFloats(task) : tile.carry;
-          tile.task.prior = task.carry;
-        }
-        wholes.push_back(task);
+      std::vector<Tile> tiles;
+      for (Tile tile : batch_) {
+        if (tile.run != gpu::kNone) findTokens(table, tile);
+        // The first round writes all of `out`. A later one has only to add its own tokens.
+        if (tile.task.end > 0 || &table == &tables_.front()) tiles.push_back(tile);
       }
-      if (!wholes.empty()) rounds_.push_back(partition(table, wholes));
+      if (!tiles.empty()) encode_(partition(table, tiles));
+      for (const Tile& tile : tiles) advanceCarry(tile);
     }
     batch_.clear();
+    queries_.clear();
+    trees_.clear();
     carryFloats_ = 0;
     batchWork_ = 0;
   }
 
-  // Gives a task every token of the table that any of its queries sees.
-  void findTokens(const KeyTable& table, gpu::AttendTask& task) const {
-    const SpanRange row = table.spansOf(task.row);
-    task.firstSpan = row.first;
-    task.spanCount = row.count;
-    const uint32_t causal = table.tokensBefore(row, uint64_t{task.position} + task.queries);
+  // Gives a tile's task every token of the table that any of its queries sees.
+  void findTokens(const KeyTable& table, Tile& tile) const {
+    gpu::AttendTask& task = tile.task;
+    const SpanRange spans = table.spansOf(tile.run);
+    task.firstSpan = spans.first;
+    task.spanCount = spans.count;
+    const uint32_t reach = table.tokensBefore(spans, tile.sight.end);
     if (op_.indices) {
-      task.end = causal > 0 ? op_.indices->dim : 0;
+      task.end = reach > 0 ? op_.indices->dim : 0;
       return;
     }
-    if (op_.window > 0 && task.position >= op_.window) {
-      const uint32_t behind = table.tokensBefore(row, task.position - op_.window + 1);
-      task.sinkEnd = std::min(behind, table.tokensBefore(row, op_.sinks));
-      task.skip = behind - task.sinkEnd;
-    }
-    task.end = causal - task.skip;
+    const uint32_t behind = table.tokensBefore(spans, tile.sight.first);
+    task.sinkEnd = std::min(behind, table.tokensBefore(spans, tile.sight.sinks));
+    task.skip = behind - task.sinkEnd;
+    task.end = reach - task.skip;
   }
 
-  bool fits(const std::vector<gpu::AttendTask>& wholes, uint64_t length) const {
+  bool fits(const std::vector<Tile>& tiles, const std::vector<uint64_t>& lengths) const {
     uint64_t tasks = 0;
     uint64_t floats = carryFloats_;
-    for (const gpu::AttendTask& whole : wholes) {
-      const uint32_t partitions = partitionsOf(whole, length);
+    for (const Tile& tile : tiles) {
+      const uint32_t partitions = partitionsOf(tile.task, lengths[tile.kernel]);
       tasks += partitions;
-      if (partitions > 1) floats += partitions * partialFloats(whole);
+      if (partitions > 1) floats += partitions * partialFloats(tile.task);
     }
     return tasks <= maxTasks_ && floats <= scratchFloats_;
   }
 
-  // Longer partitions need less workspace, and whole tiles need none, so some length always fits.
-  uint64_t partitionLength(const std::vector<gpu::AttendTask>& wholes) const {
-    uint64_t tokens = 0;
-    for (const gpu::AttendTask& whole : wholes) tokens += whole.end;
-    const uint64_t even = roundUp(ceilDiv(tokens * shape_.groups, kWantedGroups), kMinPartition);
-    uint64_t length = std::clamp<uint64_t>(even, kMinPartition, shape_.maxPartition);
-    while (!fits(wholes, length)) length *= 2;
-    return length;
+  // By kernel. Longer partitions need less workspace, and whole tiles none, so some lengths fit.
+  std::vector<uint64_t> partitionLengths(const std::vector<Tile>& tiles) const {
+    std::vector<uint64_t> lengths(kernels_.shapes.size());
+    for (const Tile& tile : tiles) lengths[tile.kernel] += tile.task.end;
+    for (size_t kernel = 0; kernel < lengths.size(); ++kernel) {
+      const TileShape& shape = kernels_.shapes[kernel];
+      const uint64_t even = ceilDiv(lengths[kernel] * shape.groups, kWantedGroups);
+      lengths[kernel] =
+          std::clamp<uint64_t>(roundUp(even, kMinPartition), kMinPartition, shape.maxPartition);
+    }
+    while (!fits(tiles, lengths)) {
+      for (uint64_t& length : lengths) length *= 2;
+    }
+    return lengths;
   }
 
-  Round partition(const KeyTable& table, const std::vector<gpu::AttendTask>& wholes) const {
-    Round round;
-    round.table = &table;
-    const uint64_t length = partitionLength(wholes);
+  Round partition(const KeyTable& table, const std::vector<Tile>& tiles) const {
+    Round round{
+        &table, trees_.bytes(), queries_, std::vector<Dispatch>(kernels_.shapes.size()), {}};
+    const std::vector<uint64_t> lengths = partitionLengths(tiles);
     uint64_t nextPartial = carryFloats_;
-    for (const gpu::AttendTask& whole : wholes) {
+    for (const Tile& tile : tiles) {
+      const gpu::AttendTask& whole = tile.task;
+      Dispatch& dispatch = round.dispatches[tile.kernel];
+      const uint64_t length = lengths[tile.kernel];
       const uint32_t partitions = partitionsOf(whole, length);
       if (partitions > 1) {
         round.merges.push_back(whole);
@@ -180,10 +228,10 @@ class Planner {
           nextPartial += partialFloats(whole);
         }
         if (task.end > 0 && !op_.indices) narrowSpans(table, task);
-        round.longest = std::max(round.longest, task.end - task.begin);
-        round.tasks.push_back(task);
+        dispatch.longest = std::max(dispatch.longest, task.end - task.begin);
+        dispatch.tasks.push_back(task);
       }
-      round.multiplyAdds += multiplyAdds(whole, whole.end);
+      dispatch.multiplyAdds += multiplyAdds(whole, whole.end);
     }
     return round;
   }
@@ -201,21 +249,30 @@ class Planner {
 
   const AttendOp& op_;
   const std::vector<KeyTable>& tables_;
-  TileShape shape_;
+  const KernelChoice& kernels_;
+  const std::function<void(const Round&)>& encode_;
   size_t maxTasks_;
+  size_t maxQueries_;
   uint64_t scratchFloats_;
 
+  // For each query.
+  uint64_t softmaxFloats_;
+  uint64_t meanFloats_;
+  uint64_t carriedFloats_ = 0;
+
   std::vector<Tile> batch_;
+  std::vector<gpu::Query> queries_;
+  TreeTable trees_;
   uint64_t carryFloats_ = 0;  // the batch's carries lie first in scratch memory, then partials
   uint64_t batchWork_ = 0;
-  std::vector<Round> rounds_;
 };
 
 }  // namespace
 
-std::vector<Round> planAttention(const AttendOp& op, const std::vector<KeyTable>& tables,
-                                 TileShape shape, const Workspace& workspace) {
-  return Planner(op, tables, shape, workspace).plan();
+void planAttention(const AttendOp& op, const std::vector<KeyTable>& tables,
+                   const KernelChoice& kernels, const Workspace& workspace,
+                   const std::function<void(const Round&)>& encode) {
+  Planner(op, tables, kernels, workspace, encode).plan();
 }
 
 }  // namespace metalkv::mtl

@@ -33,6 +33,8 @@ struct Launch {
   Bytes params = {};
   Bytes spans = {};  // each table has at most Workspace::maxEntries
   Bytes tasks = {};
+  Bytes queries = {};
+  Bytes nodes = {};
   MTLSize groups = {1, 1, 1};
   MTLSize threads = {1, 1, 1};
   uint64_t threadgroupBytes = 0;

@@ -15,8 +15,9 @@ uint64_t ringBytesFor(Bytes table) {
 }  // namespace
 
 void Context::launch(const Launch& launch) {
-  // Room for both tables comes first, because taking it may commit the open command buffer.
-  const uint64_t ringBytes = ringBytesFor(launch.spans) + ringBytesFor(launch.tasks);
+  // Room for all tables comes first, because taking it may commit the open command buffer.
+  const uint64_t ringBytes = ringBytesFor(launch.spans) + ringBytesFor(launch.tasks) +
+                             ringBytesFor(launch.queries) + ringBytesFor(launch.nodes);
   uint64_t ringOffset = ringBytes > 0 ? workspace.lease(stream, ringBytes) : 0;
 
   id<MTLComputeCommandEncoder> encoder = stream.computeEncoder();
@@ -35,6 +36,8 @@ void Context::launch(const Launch& launch) {
   bind(launch.params, gpu::kParamsIndex);
   bind(launch.spans, gpu::kSpansIndex);
   bind(launch.tasks, gpu::kTasksIndex);
+  bind(launch.queries, gpu::kQueriesIndex);
+  bind(launch.nodes, gpu::kNodesIndex);
   stream.bindBuffer(gpu::kScratchIndex, (__bridge void*)workspace.scratch());
   if (launch.bindings != nullptr) {
     for (uint32_t slot = 0; slot < gpu::kSlots; ++slot) {

@@ -1,4 +1,4 @@
-// Attention: chooses the kernel and its shape, then dispatches the rounds of the plan.
+// Attention: chooses a kernel for each run, then dispatches the rounds of the plan.
 
 #include <algorithm>
 #include <vector>
@@ -44,7 +44,7 @@ bool suitsDecode(const AttendOp& op, const gpu::AttendParams& params) {
   const auto fitsLanes = [](const Format& plane) {
     return plane.dim % 4 == 0 && plane.dim <= 4 * gpu::kShuffleWidth * gpu::kMaxLaneQuads;
   };
-  return op.valuePlane == 1 && mostQueries(op) == 1 && params.groupSize <= 4 * gpu::kMaxHeadQuads &&
+  return op.valuePlane == 1 && params.groupSize <= 4 * gpu::kMaxHeadQuads &&
          fitsLanes(op.planes[0]) && fitsLanes(op.planes[1]);
 }
 
@@ -101,25 +101,46 @@ gpu::AttendParams paramsOf(const AttendOp& op, Bindings& tensors) {
   if (op.indices) params.indices = tensors.describe(*op.indices);
   params.heads = op.out.heads;
   params.groupSize = op.out.heads / op.planes[0].heads;
-  params.window = op.window > 0 ? op.window : gpu::kNone;
   params.sinks = op.sinks;
   params.scale = op.scale;
   params.softcap = op.softcap;
   return params;
 }
 
-void encodeMerge(Context& context, const gpu::AttendParams& params, const Round& round,
-                 uint32_t queries) {
+void encodeMerge(Context& context, const gpu::AttendParams& params, const Round& round) {
+  uint32_t queries = 1;
+  for (const gpu::AttendTask& merge : round.merges) queries = std::max(queries, merge.queries);
   const Pipeline& pipeline = context.pipelines.get("kv_attend_merge");
   const uint64_t quads = uint64_t{queries} * params.heads * ceilDiv(params.out.dim, 4);
   const uint32_t threads = powerOfTwoFor(quads, 1, std::min(kMaxMergeThreads, pipeline.maxThreads));
   context.launch({
       .pipeline = &pipeline,
-      .bindings = &round.table->bindings(),
+      .bindings = &round.keys->bindings(),
       .params = asBytes(params),
       .tasks = asBytes(round.merges),
+      .queries = asBytes(round.queries),
       .groups = MTLSizeMake(ceilDiv(quads, threads), round.merges.size(), 1),
       .threads = MTLSizeMake(threads, 1, 1),
+  });
+}
+
+void encodeDispatch(Context& context, gpu::AttendParams params, const Kernel& kernel,
+                    const Round& round, const Dispatch& dispatch) {
+  params.blocks = kernel.blocks;
+  const uint32_t maxThreads = std::min(gpu::kMaxLanes, kernel.pipeline->maxThreads);
+  context.launch({
+      .pipeline = kernel.pipeline,
+      .bindings = &round.keys->bindings(),
+      .params = asBytes(params),
+      .spans = round.keys->bytes(),
+      .tasks = asBytes(dispatch.tasks),
+      .queries = asBytes(round.queries),
+      .nodes = round.nodes,
+      .groups = MTLSizeMake(uint64_t{params.planes[0].heads} * kernel.blocks, dispatch.tasks.size(),
+                            kernel.slices),
+      .threads = MTLSizeMake(powerOfTwoFor(dispatch.longest, kernel.minThreads, maxThreads), 1, 1),
+      .threadgroupBytes = kernel.threadgroupBytes,
+      .multiplyAdds = dispatch.multiplyAdds,
   });
 }
 
@@ -127,28 +148,25 @@ void encodeMerge(Context& context, const gpu::AttendParams& params, const Round&
 
 void encode(Context& context, const AttendOp& op) {
   Bindings tensors;
-  gpu::AttendParams params = paramsOf(op, tensors);
-  const Kernel kernel = suitsDecode(op, params) ? decodeKernel(context.pipelines, params)
-                                                : tileKernel(context.pipelines, op, params);
-  params.blocks = kernel.blocks;
-  const uint32_t maxThreads = std::min(gpu::kMaxLanes, kernel.pipeline->maxThreads);
+  const gpu::AttendParams params = paramsOf(op, tensors);
+  const bool decodes = suitsDecode(op, params);
+  std::vector<Kernel> kernels;
+  if (decodes) kernels.push_back(decodeKernel(context.pipelines, params));
+  if (!decodes || mostQueries(op) > 1) kernels.push_back(tileKernel(context.pipelines, op, params));
+
+  KernelChoice choice;
+  for (const Kernel& kernel : kernels) choice.shapes.push_back(kernel.shape);
+  for (const QueryRun& run : op.runs)
+    choice.ofRun.push_back(run.count > 1 ? kernels.size() - 1 : 0);
 
   const std::vector<KeyTable> tables = KeyTable::split(op.segments, tensors, context.workspace);
-  for (const Round& round : planAttention(op, tables, kernel.shape, context.workspace)) {
-    context.launch({
-        .pipeline = kernel.pipeline,
-        .bindings = &round.table->bindings(),
-        .params = asBytes(params),
-        .spans = round.table->bytes(),
-        .tasks = asBytes(round.tasks),
-        .groups = MTLSizeMake(uint64_t{params.planes[0].heads} * kernel.blocks, round.tasks.size(),
-                              kernel.slices),
-        .threads = MTLSizeMake(powerOfTwoFor(round.longest, kernel.minThreads, maxThreads), 1, 1),
-        .threadgroupBytes = kernel.threadgroupBytes,
-        .multiplyAdds = round.multiplyAdds,
-    });
-    if (!round.merges.empty()) encodeMerge(context, params, round, kernel.shape.queries);
-  }
+  planAttention(op, tables, choice, context.workspace, [&](const Round& round) {
+    for (size_t index = 0; index < kernels.size(); ++index) {
+      if (round.dispatches[index].tasks.empty()) continue;
+      encodeDispatch(context, params, kernels[index], round, round.dispatches[index]);
+    }
+    if (!round.merges.empty()) encodeMerge(context, params, round);
+  });
 }
 
 }  // namespace metalkv::mtl

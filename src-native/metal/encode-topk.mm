@@ -5,9 +5,11 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/visibility.h"
 #include "metal/encode.h"
 #include "metal/key-table.h"
 #include "metal/sizes.h"
+#include "metal/tree-table.h"
 
 namespace metalkv::mtl {
 namespace {
@@ -19,13 +21,16 @@ constexpr uint32_t kMaxOrderThreads = 64;
 struct Query {
   uint32_t row = 0;
   uint32_t column = 0;
-  uint32_t end = 0;  // it sees the positions below this; 0 for padding
+  uint32_t run = 0;
+  uint32_t index = 0;  // in its run
+  uint32_t end = 0;    // it sees no stored position from here on; 0 for padding
   uint32_t candidates = 0;
 };
 
 class TopKEncoder {
  public:
-  TopKEncoder(Context& context, const TopKOp& op) : context_(context), op_(op) {
+  TopKEncoder(Context& context, const TopKOp& op)
+      : context_(context), op_(op), trees_(op.runs, context.workspace) {
     Bindings tensors;
     params_ = {describe(op.keys), tensors.describe(op.queries), tensors.describe(op.weights),
                tensors.describe(op.out)};
@@ -40,15 +45,18 @@ class TopKEncoder {
       uint32_t used = 0;
       for (size_t next = first; next < queries.size() && tasks.size() < maxTasks; ++next) {
         const Query& query = queries[next];
-        if (used + roomFor(query) > capacity()) break;
+        const QueryRun& run = op_.runs[query.run];
+        if (used + roomFor(query) > capacity() || !trees_.hasRoomFor(run)) break;
         const uint32_t chosen = query.candidates > k() ? used + query.candidates : used;
-        tasks.push_back({query.row, query.column, 0, 0, used, query.candidates, chosen});
+        tasks.push_back({query.row, query.column, trees_.add(run), query.index, 0, 0, used,
+                         query.candidates, chosen});
         used += static_cast<uint32_t>(roomFor(query));
       }
       score(&queries[first], tasks);
       choose(tasks);
       order(tasks);
       first += tasks.size();
+      trees_.clear();
     }
   }
 
@@ -63,13 +71,13 @@ class TopKEncoder {
   // Refuses the operation, before anything is encoded, if one query alone has no room.
   std::vector<Query> listQueries() const {
     std::vector<Query> queries;
-    for (uint32_t row = 0; row < op_.runs.size(); ++row) {
-      const QueryRun& run = op_.runs[row];
-      for (uint32_t column = 0; column < op_.out.columns; ++column) {
-        const bool real = column >= run.column && column - run.column < run.count;
-        Query query{row, column, real ? run.position + (column - run.column) + 1 : 0, 0};
+    for (uint32_t index = 0; index < op_.runs.size(); ++index) {
+      const QueryRun& run = op_.runs[index];
+      for (uint32_t i = 0; i < run.count; ++i) {
+        const uint32_t end = Visibility(run).jointSightOf(i, i + 1).any.end;
+        Query query{run.row, run.column + i, index, i, end, 0};
         for (const KeyTable& table : tables_) {
-          query.candidates += table.tokensBefore(table.spansOf(row), query.end);
+          query.candidates += table.tokensBefore(table.spansOf(index), end);
         }
         if (roomFor(query) > capacity()) {
           throw Error("ERR_OUT_OF_MEMORY", "Selecting among " + std::to_string(query.candidates) +
@@ -81,6 +89,9 @@ class TopKEncoder {
         queries.push_back(query);
       }
     }
+    forEachPadding(op_.runs, op_.out, [&](uint32_t row, uint32_t column, uint32_t count) {
+      for (uint32_t i = 0; i < count; ++i) queries.push_back({.row = row, .column = column + i});
+    });
     return queries;
   }
 
@@ -96,7 +107,7 @@ class TopKEncoder {
       uint64_t tokens = 0;
       for (size_t index = 0; index < tasks.size(); ++index) {
         gpu::TopKTask& task = tasks[index];
-        const SpanRange row = table.spansOf(task.row);
+        const SpanRange row = table.spansOf(queries[index].run);
         task.firstSpan = row.first;
         task.spanCount = row.count;
         task.count = table.tokensBefore(row, queries[index].end);
@@ -109,6 +120,7 @@ class TopKEncoder {
           .params = asBytes(params_),
           .spans = table.bytes(),
           .tasks = asBytes(tasks),
+          .nodes = trees_.bytes(),
           .groups = MTLSizeMake(1, ceilDiv(mostCandidates(tasks), gpu::kTileTokens), tasks.size()),
           .threads = MTLSizeMake(threads, 1, 1),
           .multiplyAdds = tokens * op_.queries.heads * op_.queries.dim,
@@ -155,6 +167,7 @@ class TopKEncoder {
 
   Context& context_;
   const TopKOp& op_;
+  TreeTable trees_;
   gpu::TopKParams params_{};
   std::vector<KeyTable> tables_;
 };

@@ -17,20 +17,16 @@ struct StoredToken {
 
 std::vector<const StoredToken*> seenBy(const AttendOp& op, const std::vector<StoredToken>& tokens,
                                        uint32_t row, uint32_t column) {
-  const QueryRun& run = op.runs[row];
-  if (column < run.column || column >= run.column + run.count) return {};
-  const int64_t query = int64_t{run.position} + column - run.column;
+  const Cell cell = cellAt(op.runs, row, column);
   std::vector<const StoredToken*> seen;
   for (const StoredToken& token : tokens) {
-    if (token.position > query) continue;
-    if (op.window != 0 && token.position <= query - op.window && token.position >= op.sinks) {
-      continue;
-    }
+    const std::optional<uint32_t> logical = seenAt(cell, token.position, op.window, op.sinks);
+    if (!logical) continue;
     size_t times = 1;
     if (op.indices) {
       const auto* list =
           reinterpret_cast<const int32_t*>(elementOf(*op.indices, row, column, 0, 0));
-      times = std::count(list, list + op.indices->dim, static_cast<int32_t>(token.position));
+      times = std::count(list, list + op.indices->dim, static_cast<int32_t>(*logical));
     }
     seen.insert(seen.end(), times, &token);
   }
@@ -72,23 +68,31 @@ std::vector<double> attendPlainly(const AttendOp& op, const std::vector<const St
 
 void expectReference(Fixture& f, const AttendOp& op, double tolerance = kTolerance) {
   f.run(op);
-  for (uint32_t row = 0; row < op.out.rows; row++) {
-    std::vector<StoredToken> tokens;
-    for (const Token& token : tokensOf(op.segments, op.planes, row)) {
-      tokens.push_back(
+  std::vector<std::vector<StoredToken>> tokens(op.runs.size());
+  for (uint32_t run = 0; run < op.runs.size(); run++) {
+    for (const Token& token : tokensOf(op.segments, op.planes, run)) {
+      tokens[run].push_back(
           {token.position,
            {readToken(token.planes[0], op.planes[0]), readToken(token.planes[1], op.planes[1])}});
     }
+  }
+  // Half a unit in the last place.
+  const double rounding = op.out.dtype == DType::F32   ? 0
+                          : op.out.dtype == DType::F16 ? 0x1p-11
+                                                       : 0x1p-8;
+  for (uint32_t row = 0; row < op.out.rows; row++) {
     for (uint32_t column = 0; column < op.out.columns; column++) {
-      const std::vector<const StoredToken*> seen = seenBy(op, tokens, row, column);
+      const std::vector<const StoredToken*> seen =
+          seenBy(op, tokens[cellAt(op.runs, row, column).runIndex], row, column);
       for (uint32_t head = 0; head < op.out.heads; head++) {
         const std::vector<double> expected = attendPlainly(op, seen, row, column, head);
-        const auto* actual =
-            reinterpret_cast<const float*>(elementOf(op.out, row, column, head, 0));
+        const std::vector<float> actual =
+            readToken(elementOf(op.out, row, column, head, 0), headFormat(op.out));
         for (size_t d = 0; d < expected.size(); d++) {
           const bool close = std::isnan(expected[d])
                                  ? std::isnan(actual[d])
-                                 : std::fabs(actual[d] - expected[d]) <= tolerance;
+                                 : std::fabs(actual[d] - expected[d]) <=
+                                       tolerance + rounding * std::fabs(expected[d]);
           if (close) continue;
           throw std::runtime_error("row " + std::to_string(row) + ", column " +
                                    std::to_string(column) + ", head " + std::to_string(head) +
@@ -115,23 +119,18 @@ struct Shape {
   uint32_t history = 0;  // the most tokens before a row's first query
 };
 
-// Rows have gaps, padding, and tokens later than any query. All that no query may use stays NaN.
-void addRow(Fixture& f, const Shape& shape, AttendOp& op) {
-  const auto row = static_cast<uint32_t>(op.runs.size());
+// Runs have gaps, and tokens later than any query. All that no query may use stays NaN.
+void fillRun(Fixture& f, const Shape& shape, AttendOp& op, uint32_t index) {
+  QueryRun& run = op.runs[index];
   const uint32_t origin = f.oneIn(8) ? kMaxPosition - 10000 : 0;
-  QueryRun run{0, shape.columns, origin + f.between(shape.history / 4, shape.history)};
-  if (f.oneIn(3)) {
-    run.count = f.between(0, shape.columns);
-    run.column = f.between(0, shape.columns - run.count);
-  }
-  op.runs.push_back(run);
+  run.position = origin + f.between(shape.history / 4, shape.history);
 
   const uint32_t end = run.position + run.count + f.oneOf({0U, 0U, 3U});
   const uint32_t gap = f.between(origin, end);
   const uint32_t resume = f.oneIn(3) ? f.between(gap, end) : gap;
-  f.addSegments(op.segments, op.planes, row, origin, 0, gap - origin);
-  f.addSegments(op.segments, op.planes, row, resume, 0, end - resume);
-  for (const Token& token : tokensOf(op.segments, op.planes, row)) {
+  f.addSegments(op.segments, op.planes, index, origin, 0, gap - origin);
+  f.addSegments(op.segments, op.planes, index, resume, 0, end - resume);
+  for (const Token& token : tokensOf(op.segments, op.planes, index)) {
     const bool expired =
         op.window != 0 && token.position + op.window <= run.position && token.position >= op.sinks;
     if (expired || token.position >= run.position + run.count) continue;
@@ -142,7 +141,7 @@ void addRow(Fixture& f, const Shape& shape, AttendOp& op) {
   for (const Dense& queries : op.queries) {
     for (uint32_t column = run.column; column < run.column + run.count; column++) {
       for (uint32_t head = 0; head < queries.heads; head++) {
-        writeUnitValues(f, elementOf(queries, row, column, head, 0), headFormat(queries));
+        writeUnitValues(f, elementOf(queries, run.row, column, head, 0), headFormat(queries));
       }
     }
   }
@@ -159,8 +158,8 @@ AttendOp makeOp(Fixture& f, const Shape& shape) {
         f.dense(f.floatType(), f.layout(), shape.rows, shape.columns, heads, op.planes[plane].dim));
     keyDim += op.planes[plane].dim;
   }
-  op.out = f.dense(DType::F32, Layout::BTHD, shape.rows, shape.columns, heads,
-                   op.planes[op.valuePlane].dim);
+  op.out = f.dense(f.oneIn(4) ? f.floatType() : DType::F32, Layout::BTHD, shape.rows, shape.columns,
+                   heads, op.planes[op.valuePlane].dim);
   op.scale = 1 / std::sqrt(static_cast<float>(keyDim));
   op.softcap = f.oneOf({0.0F, 0.0F, 0.0F, 0.5F, 50.0F, 1e6F});
   op.window = f.oneIn(3) ? f.between(1, shape.history + shape.columns) : 0;
@@ -172,7 +171,8 @@ AttendOp makeOp(Fixture& f, const Shape& shape) {
                  f.oneOf({f.unitValue(), 4.0F, 200.0F, -INFINITY}));
     }
   }
-  while (op.runs.size() < shape.rows) addRow(f, shape, op);
+  op.runs = f.runs(shape.rows, shape.columns);
+  for (uint32_t index = 0; index < op.runs.size(); index++) fillRun(f, shape, op, index);
   return op;
 }
 
@@ -187,7 +187,7 @@ Shape latentShape(Fixture& f) {
           .latent = true,
           .group = f.oneOf({1U, 6U, 16U, 40U}),
           .rows = f.between(1, 2),
-          .columns = f.oneOf({1U, 1U, 3U}),
+          .columns = f.oneOf({1U, 3U, 5U}),
           .history = 200};
 }
 
@@ -224,11 +224,11 @@ void sparse(Fixture& f) {
   AttendOp op = makeOp(f, latentShape(f));
   op.indices =
       f.dense(DType::I32, Layout::BTHD, op.out.rows, op.out.columns, 1, f.oneOf({1U, 30U, 400U}));
-  for (uint32_t row = 0; row < op.out.rows; row++) {
-    auto* list = reinterpret_cast<int32_t*>(elementOf(*op.indices, row, 0, 0, 0));
-    for (uint32_t i = 0; i < op.out.columns * op.indices->dim; i++) {
-      list[i] = static_cast<int32_t>(f.oneIn(10) ? f.anyBits()
-                                                 : op.runs[row].position + 5 - f.between(0, 200));
+  for (const QueryRun& run : op.runs) {
+    auto* list = reinterpret_cast<int32_t*>(elementOf(*op.indices, run.row, run.column, 0, 0));
+    for (uint32_t i = 0; i < run.count * op.indices->dim; i++) {
+      const uint32_t near = run.position + 5 - f.between(0, f.oneOf({6U, 200U}));
+      list[i] = static_cast<int32_t>(f.oneIn(10) ? f.anyBits() : near);
     }
   }
   expectReference(f, op);
@@ -260,7 +260,7 @@ void hugeLogits(Fixture& f) {
 std::vector<Test> attentionTests() {
   return {{"decoding attends in any format and grouping", decode, 150},
           {"a long row is attended in parts", longDecode, 8},
-          {"prefill is causal", prefill, 30},
+          {"prefill sees by causality, trees and spans", prefill, 40},
           {"the largest heads are attended", largestHeads, 3},
           {"latent attention adds both products", latent, 24},
           {"sparse attention sees only its indices", sparse, 24},

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/visibility.h"
+
 namespace metalkv::test {
 
 void Fixture::run(Op op) {
@@ -40,6 +42,68 @@ Dense Fixture::dense(DType dtype, Layout layout, uint32_t rows, uint32_t columns
       nullptr, uint64_t{between(0, 3)} * bytesOf(dtype), dtype, layout, rows, columns, heads, dim};
   dense.buffer = buffer(dense.offset + dense.bytes());
   return dense;
+}
+
+std::vector<QueryRun> Fixture::runs(uint32_t rows, uint32_t columns) {
+  std::vector<QueryRun> runs;
+  for (uint32_t row = 0; row < rows; row++) {
+    uint32_t column = 0;
+    do {
+      QueryRun& run = runs.emplace_back(QueryRun{row, column, columns - column, 0});
+      if (oneIn(3)) {
+        run.count = between(0, run.count);
+        run.column = oneIn(2) ? column : between(column, columns - run.count);
+      }
+      column = run.column + run.count;
+      if (oneIn(3)) {
+        std::vector<int32_t> parents(run.count);
+        const uint32_t reach = oneOf({2U, 1000U});
+        for (uint32_t i = 0; i < run.count; i++) {
+          parents[i] = static_cast<int32_t>(i - between(1, std::min(i + 1, reach)));
+        }
+        run.tree = makeTree(parents);
+      } else {
+        for (uint32_t end = 0; end < run.count && oneIn(3); end = run.spans.back().end) {
+          const uint32_t first = between(end, run.count - 1);
+          run.spans.push_back({first, between(first + 1, run.count)});
+        }
+      }
+    } while (column < columns && !oneIn(3));
+  }
+  return runs;
+}
+
+Cell cellAt(const std::vector<QueryRun>& runs, uint32_t row, uint32_t column) {
+  for (uint32_t index = 0; index < runs.size(); index++) {
+    const QueryRun& run = runs[index];
+    if (run.row == row && column >= run.column && column < run.column + run.count) {
+      return {&run, index, column - run.column};
+    }
+  }
+  return {};
+}
+
+std::optional<uint32_t> seenAt(const Cell& cell, uint32_t stored, uint32_t window, uint32_t sinks) {
+  if (cell.run == nullptr) return std::nullopt;
+  const QueryRun& run = *cell.run;
+  const int64_t token = int64_t{stored} - run.position;
+  for (const QuerySpan& span : run.spans) {
+    const auto holds = [&](int64_t index) { return index >= span.first && index < span.end; };
+    if (holds(cell.query) && holds(token)) return stored;
+  }
+
+  // From the query up to the first of the run's tokens that it follows.
+  std::vector<int64_t> path;
+  for (int64_t at = cell.query; at >= 0;) {
+    path.push_back(at);
+    at = run.tree.empty() ? at - 1 : static_cast<int32_t>(run.tree[at].parent);
+  }
+  const int64_t own = run.position + static_cast<int64_t>(path.size()) - 1;
+  const auto found = std::find(path.begin(), path.end(), token);
+  if (token >= 0 && found == path.end()) return std::nullopt;
+  const int64_t logical = token < 0 ? stored : own - (found - path.begin());
+  if (window != 0 && logical <= own - window && logical >= sinks) return std::nullopt;
+  return logical;
 }
 
 void Fixture::addSegments(std::vector<Segment>& segments, const std::vector<Format>& planes,

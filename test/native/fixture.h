@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -54,6 +55,10 @@ class Fixture {
   Dense dense(DType dtype, Layout layout, uint32_t rows, uint32_t columns, uint32_t heads,
               uint32_t dim);
 
+  // Runs that cover most of a grid, with several in some rows. Some are trees, and some have spans.
+  // Their positions are left at 0.
+  std::vector<QueryRun> runs(uint32_t rows, uint32_t columns);
+
   // Adds segments of random sizes, each in its own buffer, for `count` tokens of a row.
   void addSegments(std::vector<Segment>& segments, const std::vector<Format>& planes, uint32_t row,
                    uint32_t position, uint32_t column, uint32_t count);
@@ -66,6 +71,19 @@ class Fixture {
 
 std::vector<Token> tokensOf(const std::vector<Segment>& segments, const std::vector<Format>& planes,
                             uint32_t row);
+
+// A cell of a grid of queries.
+struct Cell {
+  const QueryRun* run = nullptr;  // null for padding
+  uint32_t runIndex = 0;
+  uint32_t query = 0;
+};
+
+Cell cellAt(const std::vector<QueryRun>& runs, uint32_t row, uint32_t column);
+
+// The logical position at which a cell's query sees a stored one, from the definition; or nothing.
+std::optional<uint32_t> seenAt(const Cell& cell, uint32_t stored, uint32_t window = 0,
+                               uint32_t sinks = 0);
 
 inline std::byte* elementOf(const Dense& dense, uint64_t row, uint64_t column, uint64_t head,
                             uint64_t index) {

@@ -51,7 +51,7 @@ AttendOp attendOverZeros(Fixture& f, uint32_t queries, uint32_t pages) {
   for (uint32_t page = 0; page < pages; page++) {
     op.segments.push_back({zeros, {}, kTokens, 0, page * kTokens, 0});
   }
-  op.runs = {{0, queries, pages * kTokens - queries}};
+  op.runs = {{0, 0, queries, pages * kTokens - queries}};
   op.out = f.dense(DType::F32, Layout::BTHD, 1, queries, 1, 64);
   return op;
 }
@@ -115,7 +115,7 @@ void reachesPast4GiB(Fixture& f) {
   op.queries = {token};
   op.valuePlane = 1;
   op.segments = {{cache.get(), {}, kTokens, 0, 0, 0}};
-  op.runs = {{0, 1, kTokens - 1}};
+  op.runs = {{0, 0, 1, kTokens - 1}};
   op.out = f.dense(DType::F32, Layout::BTHD, 1, 1, 1, plane.dim);
   op.window = 1;
   f.run(op);

@@ -19,10 +19,10 @@ std::vector<int32_t> selectPlainly(const TopKOp& op, uint32_t row, uint32_t colu
     uint32_t position;
   };
   std::vector<Candidate> candidates;
-  const QueryRun& run = op.runs[row];
-  const bool real = column >= run.column && column < run.column + run.count;
-  for (const Token& token : tokensOf(op.segments, {op.keys}, row)) {
-    if (!real || token.position > run.position + column - run.column) break;
+  const Cell cell = cellAt(op.runs, row, column);
+  for (const Token& token : tokensOf(op.segments, {op.keys}, cell.runIndex)) {
+    const std::optional<uint32_t> logical = seenAt(cell, token.position);
+    if (!logical) continue;
     const std::vector<float> key = readToken(token.planes[0], op.keys);
     double score = 0;
     for (uint32_t head = 0; head < op.queries.heads; head++) {
@@ -33,7 +33,7 @@ std::vector<int32_t> selectPlainly(const TopKOp& op, uint32_t row, uint32_t colu
       score += readFloat(elementOf(op.weights, row, column, 0, head), op.weights.dtype) *
                (dot < 0 ? 0 : dot);
     }
-    candidates.push_back({score, token.position});
+    candidates.push_back({score, *logical});
   }
   std::sort(candidates.begin(), candidates.end(), [](const Candidate& a, const Candidate& b) {
     if (std::isnan(a.score) != std::isnan(b.score)) return std::isnan(b.score);
@@ -60,12 +60,12 @@ void selects(Fixture& f) {
     fillWithIntegers(f, dense.data(), dense.dtype,
                      uint64_t{rows} * columns * dense.heads * dense.dim);
   }
-  for (uint32_t row = 0; row < rows; row++) {
-    const uint32_t count = f.oneIn(3) ? f.between(0, columns) : columns;
-    const uint32_t position = f.between(0, f.oneOf({3U, 700U, columns == 1 ? 4000U : 100U}));
-    op.runs.push_back({f.between(0, columns - count), count, position});
-    f.addSegments(op.segments, {op.keys}, row, f.between(0, 2), 0, position + count);
-    for (const Token& token : tokensOf(op.segments, {op.keys}, row)) {
+  op.runs = f.runs(rows, columns);
+  for (uint32_t index = 0; index < op.runs.size(); index++) {
+    QueryRun& run = op.runs[index];
+    run.position = f.between(0, f.oneOf({3U, 700U, columns == 1 ? 4000U : 100U}));
+    f.addSegments(op.segments, {op.keys}, index, f.between(0, 2), 0, run.position + run.count);
+    for (const Token& token : tokensOf(op.segments, {op.keys}, index)) {
       fillWithIntegers(f, token.planes[0], op.keys.dtype, op.keys.dim);
       if (f.oneIn(20)) writeFloat(token.planes[0], op.keys.dtype, f.oneOf({NAN, INFINITY}));
     }

@@ -40,6 +40,7 @@ constexpr Kernels kKernels = {
     .tile =
         {
             .score = scoreTile<Isa>,
+            .hide = hideScores<Isa>,
             .weigh = weighTile<Isa>,
             .gather = gatherTile<Isa>,
             .addRectified = addRectified<Isa>,

@@ -117,21 +117,19 @@ bool isFinite(const Matrix& values) {
 }
 
 template <class Isa>
-void hideMasked(float* scores, uint32_t tokens, const TileMask& mask) {
+void hideScores(float* scores, const uint32_t* mask, uint32_t tokens) {
   for (size_t row = 0; row < kTileRows<Isa>; row += Isa::kLanes) {
-    const auto first = loadInts<Isa>(&mask.first[row]);
-    const auto end = loadInts<Isa>(&mask.end[row]);
-    for (int32_t t = 0; t < static_cast<int32_t>(tokens); t++) {
+    typename Isa::Ints bits = {};
+    for (size_t i = 0; i < Isa::kLanes; i++) bits[i] = static_cast<int32_t>(1U << (row + i));
+    for (size_t t = 0; t < tokens; t++) {
       Vec<Isa>& score = vectorAt<Isa>(scores + t * kTileRows<Isa> + row);
-      score = t < first ? splat<Isa>(-kInfinity) : score;
-      score = t < end ? score : splat<Isa>(-kInfinity);
+      score = (bits & static_cast<int32_t>(mask[t])) != 0 ? score : splat<Isa>(-kInfinity);
     }
   }
 }
 
 template <class Isa>
-void weighTile(float* scores, uint32_t tokens, const TileMask* mask, TileSoftmax& softmax) {
-  if (mask) hideMasked<Isa>(scores, tokens, *mask);
+void weighTile(float* scores, uint32_t tokens, TileSoftmax& softmax) {
   for (size_t row = 0; row < kTileRows<Isa>; row += Isa::kLanes) {
     Vec<Isa>& base = vectorAt<Isa>(&softmax.base[row]);
     Vec<Isa> peak = base;

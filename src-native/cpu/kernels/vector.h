@@ -28,11 +28,6 @@ METALKV_INLINE Vec<Isa> load(const void* source) {
   return vector;
 }
 
-template <class Isa>
-METALKV_INLINE typename Isa::Ints loadInts(const int32_t* source) {
-  return reinterpret_cast<typename Isa::Ints>(load<Isa>(source));
-}
-
 // For aligned scratch memory. Unlike a copy of bytes, it cannot alias a loop's pointers and counts.
 template <class Isa>
 METALKV_INLINE Vec<Isa>& vectorAt(float* address) {

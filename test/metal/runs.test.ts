@@ -1,0 +1,167 @@
+// Packed runs, trees, spans and narrow results, against float64, on every backend.
+
+import { describeBackends } from '../support/devices';
+import { seeded } from '../support/random';
+import { KiB } from '../support/values';
+import { expectedAttention, expectedTopK, Rig } from './operations';
+
+function diceOf(seed) {
+  const random = seeded(seed);
+  const roll = (sides) => Math.floor(random() * sides);
+  return {
+    roll,
+    pick: (...choices) => choices[roll(choices.length)],
+    values: (count) => Array.from({ length: count }, () => 3 * random() - 1.5),
+    wholes: (count) => Array.from({ length: count }, () => roll(5) - 2),
+  };
+}
+
+/** Runs over a grid, with gaps between them. Some are trees, and some have spans. */
+function randomRuns({ roll, pick }, rows, columns) {
+  const runs = [];
+  for (let row = 0; row < rows; row++) {
+    for (let column = roll(2); column < columns; column += runs.at(-1).count + pick(0, 0, 1)) {
+      const count = Math.min(pick(0, 1, 1, 3, 7, 20), columns - column);
+      const start = roll(count);
+      const parents = Array.from({ length: count }, (_, i) => i - 1 - roll(Math.min(i + 1, 3)));
+      const spans = count ? [[start, start + 1 + roll(count - start)]] : [];
+      const kind = pick({}, { parents }, { spans });
+      runs.push({ row, column, count, position: pick(0, 2, roll(40), roll(150)), ...kind });
+    }
+  }
+  return runs;
+}
+
+function fill(rig, { pick }, runs, planes, draw) {
+  const paging = { pageTokens: pick(1, 4, 16), buffers: pick(1, 1, 30) };
+  return runs.map((run) => {
+    const values = planes.map(({ heads, dim }) => draw((run.position + run.count) * heads * dim));
+    return { ...run, ...rig.store(planes, values, paging) };
+  });
+}
+
+function randomAttention(rig, dice, latent) {
+  const { roll, pick, values } = dice;
+  const [rows, columns] = pick([1, 30], [2, 9]);
+  const float = pick('f32', 'f16', 'bf16');
+  const kvHeads = latent ? 1 : pick(1, 2);
+  const planes = [0, 1].map(() => {
+    const dtype = latent ? float : pick(float, float, 'q8', 'q4');
+    return { dtype, heads: kvHeads, dim: dtype.startsWith('q') ? 32 : pick(6, 8, 16, 32) };
+  });
+  const heads = kvHeads * pick(1, 3, 4);
+  const shape = [rows, columns, heads, planes[latent ? 0 : 1].dim];
+  const runs = fill(rig, dice, randomRuns(dice, rows, columns), planes, values);
+  const lists = Array.from({ length: rows * columns * 12 }, () => roll(pick(8, 40)) - 1);
+  const dtype = pick('f32', 'f16', 'bf16');
+  const op = {
+    planes,
+    runs,
+    queries: planes
+      .slice(0, latent ? 2 : 1)
+      .map(({ dim }) =>
+        rig.tensor(float, shape.with(3, dim), values(rows * columns * heads * dim)),
+      ),
+    out: rig.tensor(dtype, shape),
+    scale: 0.3,
+    softcap: pick(0, 0, 2),
+    ...pick({}, { window: pick(2, 20), sinks: pick(0, 4) }),
+    sinkLogits: pick(undefined, rig.tensor('f32', [1, 1, 1, heads], values(heads))),
+    indices: latent && pick(undefined, rig.tensor('i32', [rows, columns, 1, 12], lists)),
+  };
+  return { op, shape, dtype };
+}
+
+/** Beyond the error of f32, a value may be off by only one rounding to `dtype`. */
+function expectRoundedOnce(actual, expected, dtype) {
+  const unit = { f32: 0, f16: 2 ** -11, bf16: 2 ** -8 }[dtype];
+  const isClose = (value, i) => Math.abs(actual[i] - value) <= 1e-5 + unit * Math.abs(value);
+  expect(expected.findIndex((value, i) => !isClose(value, i))).toBe(-1);
+}
+
+const seeds = (count) => Array.from({ length: count }, (_, i) => i + 1);
+
+describeBackends('runs of queries', (open) => {
+  const openAny = ({ pick }) => open(pick({}, { memoryLimit: 256 * KiB }));
+
+  test.each(seeds(30))('attend as in float64 (seed %i)', (seed) => {
+    const dice = diceOf(seed);
+    using rig = new Rig(openAny(dice));
+    const { op, shape, dtype } = randomAttention(rig, dice, seed % 3 === 0);
+    rig.attend(op);
+    expectRoundedOnce(op.out.read(), expectedAttention(op, shape), dtype);
+  });
+
+  test.each(seeds(5))('select logical positions (seed %i)', (seed) => {
+    const dice = diceOf(seed);
+    using rig = new Rig(openAny(dice));
+    const [rows, columns, heads, k] = [2, 9, 3, dice.pick(4, 30)];
+    const keys = { dtype: 'f16', heads: 1, dim: 4 };
+    const op = {
+      keys,
+      runs: fill(rig, dice, randomRuns(dice, rows, columns), [keys], dice.wholes),
+      queries: rig.tensor(
+        'f32',
+        [rows, columns, heads, 4],
+        dice.wholes(rows * columns * heads * 4),
+      ),
+      weights: rig.tensor('f32', [rows, columns, 1, heads], dice.wholes(rows * columns * heads)),
+      out: rig.tensor('i32', [rows, columns, 1, k]),
+    };
+    rig.topK(op);
+    expect(op.out.read()).toEqual(expectedTopK(op, [rows, columns, heads, k]));
+  });
+
+  /** Attention of ones over ones, except for NaNs in the token `poisoned`. */
+  function attendOnes(rig, runs, { poisoned = -1, columns = 4 } = {}) {
+    const planes = Array(2).fill({ dtype: 'f16', heads: 1, dim: 8 });
+    const tokens = Array.from({ length: 8 * (columns + 2) }, (_, i) =>
+      i >> 3 === poisoned ? NaN : 1,
+    );
+    const { pages } = rig.store(planes, [tokens, tokens]);
+    const shape = [1, columns, 2, 8];
+    const out = rig.tensor('f32', shape);
+    rig.attend({
+      planes,
+      queries: [rig.tensor('f32', shape)],
+      out,
+      scale: 1,
+      runs: runs.map((run) => ({ row: 0, column: 0, count: columns, position: 2, pages, ...run })),
+    });
+    return out.read().filter((_, i) => i % 16 === 0);
+  }
+
+  test.each([4, 40])('keep a NaN in one branch of %i drafts from the others', (columns) => {
+    using rig = new Rig(open());
+    const parents = [-1, 0, 0, 1, ...Array(columns - 4).fill(2)];
+    const expected = parents.map((_, i) => (i === 1 || i === 3 ? NaN : expect.closeTo(1, 5)));
+    expect(attendOnes(rig, [{ parents }], { poisoned: 3, columns })).toEqual(expected);
+  });
+
+  test.each([
+    [[{ parents: [-1, 1, 0, 0] }], 'ERR_OUT_OF_RANGE', /from 0 to 0 for parent, received 1/],
+    [[{ parents: [0, 0, 0, 0] }], 'ERR_INVALID_ARGUMENT', /-1 where there is nothing/],
+    [[{ parents: [-1, 0] }], 'ERR_INVALID_ARGUMENT', /a parent for each query/],
+    [[{ spans: [[1, 5]] }], 'ERR_OUT_OF_RANGE', /span end/],
+    [
+      [
+        {
+          spans: [
+            [0, 2],
+            [1, 3],
+          ],
+        },
+      ],
+      'ERR_OUT_OF_RANGE',
+      /span start/,
+    ],
+    [[{ parents: [-1, 0, 0, 0], spans: [[0, 2]] }], 'ERR_INVALID_ARGUMENT', /not both/],
+    [[{ count: 2 }, { column: 1, count: 2 }], 'ERR_INVALID_ARGUMENT', /runs in order/],
+    [[{ row: 1 }], 'ERR_OUT_OF_RANGE', /for row/],
+  ])('are refused if they are %j', (runs, code, message) => {
+    using rig = new Rig(open());
+    expect(() => attendOnes(rig, runs)).toThrow(
+      expect.objectContaining({ code, message: expect.stringMatching(message) }),
+    );
+  });
+});
