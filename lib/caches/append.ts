@@ -2,9 +2,10 @@
 
 import { denseOf, type Input, tokensOf } from '../device/input';
 import type { Dense } from '../device/packet';
-import { Transaction } from '../memory/transaction';
-import { OPEN_ENDED } from '../sequence/activity';
+import { assertAppendable } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
+import { transact } from '../sequence/placement';
+import { expected } from '../util/errors';
 import { forecast, planAppend } from '../sequence/write';
 import { checkFetch, type Fetched, planFetch } from './fetch';
 import { type LayerCache, layerOf } from './layer-cache';
@@ -17,10 +18,11 @@ export function tensorsOf(
   { context, spec: { planes } }: Layer,
   inputs: readonly unknown[],
   batchSize: number,
+  tokens?: number,
 ): Dense[] {
   const operands = planes.map((plane, i) => tokensOf(context, inputs[i], plane, batchSize || 1));
   let rows = batchSize || undefined;
-  let columns: number | undefined;
+  let columns = tokens;
   return planes.map(({ heads, dim }, i) => {
     const dense = denseOf(operands[i], { rows, columns, heads, dim });
     ({ rows, columns } = dense);
@@ -30,17 +32,26 @@ export function tensorsOf(
 
 function appendable(cache: LayerCache, inputs: readonly unknown[]): Dense[] {
   const layer = layerOf(cache);
-  const tensors = tensorsOf(layer, inputs, layer.rows.length);
+  const { activity } = layer;
+  const tensors =
+    activity.kind === 'step'
+      ? tensorsOf(layer, inputs, 1, activity.layout.tokens)
+      : tensorsOf(layer, inputs, layer.rows.length);
   // A getter on an input may have disposed the cache.
-  layerOf(cache).assertCan('append', OPEN_ENDED);
+  assertAppendable(layerOf(cache).activity);
   return tensors;
 }
 
 /** @internal */
-export function append(cache: LayerCache, inputs: readonly unknown[]): void {
+export function append(cache: LayerCache, inputs: readonly unknown[], stray: unknown): void {
+  if (stray !== undefined) {
+    const what =
+      'nothing (it has no options; a layout or dtype goes beside the data of each input)';
+    throw expected('the last argument of append()', what, stray);
+  }
   const tensors = appendable(cache, inputs);
   const layer = layerOf(cache);
-  Transaction.run((tx) => planAppend(layer, layer.planRows(tensors[0].rows, tx), tensors, tx));
+  transact(layer, (tx) => planAppend(layer, layer.planRows(tensors[0].rows, tx), tensors, tx));
 }
 
 /** @internal The fetch is planned against a forecast, so that its failure undoes the append. */
@@ -53,7 +64,7 @@ export function appendAndFetch<Tensors>(
   const tensors = appendable(cache, inputs);
   const layer = layerOf(cache);
   const { columns } = tensors[0];
-  return Transaction.run((tx) => {
+  return transact(layer, (tx) => {
     const rows = layer.planRows(tensors[0].rows, tx);
     planAppend(layer, rows, tensors, tx);
     const queries = request.queries ?? (columns || undefined);

@@ -16,7 +16,7 @@ export function perRow<T>(name: string, given: T | T[], batchSize: number): T[] 
 
 export function checkRows(keep: readonly number[], batchSize: number): void {
   if (keep.length === 0)
-    throw expected('keep', 'at least one row (clear() retires the last)', keep);
+    throw expected('keep', 'at least one row (selectRows() and clear() can retire the last)', keep);
   for (const row of keep) check.index('each row in keep', row, batchSize);
   if (new Set(keep).size < keep.length) throw expected('keep', 'rows that do not repeat', keep);
 }

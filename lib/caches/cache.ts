@@ -1,8 +1,8 @@
 import type { Device } from '../device/device';
 import { MAX_POSITION } from '../device/dtype';
-import { assertLive, Handle, type Lifetime } from '../device/handle';
+import { assertLive, Handle, LIFETIME, type Lifetime } from '../device/handle';
 import { bytesPerToken, projectedBytes } from '../models/sizes';
-import { type ActivityKind, IDLE, OPEN_ENDED } from '../sequence/activity';
+import { type ActivityKind, FORWARD, IDLE, OPEN_ENDED } from '../sequence/activity';
 import { MAX_BATCH } from '../sequence/layer';
 import { restoreChain, restoreWhole } from '../sequence/restore';
 import type { Row } from '../sequence/row';
@@ -11,7 +11,11 @@ import type { Stack } from '../sequence/stack';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import { checkOffsets, checkPrefill, checkRows, perRow } from './arguments';
-import { rewindTargets, rollbackTargets } from './lockstep';
+import { exclusiveBytes, needOf } from '../sequence/room';
+import { assertSteppable, OpenStep } from '../sequence/step';
+import { Step, type StepOptions } from './step';
+import { checkLengths, checkStep, inputsOf } from './step-options';
+import { canUndoTo, rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
 
 /** The options of `Cache.initialize`. */
@@ -33,7 +37,7 @@ const STACK = Symbol('stack');
 export const SPAWN = Symbol('spawn');
 
 /** Emptying a cache ends all that it is in the middle of, but for a restore, which locks it. */
-const UNLOCKED = [...OPEN_ENDED, 'write'] as const;
+const UNLOCKED = [...FORWARD, 'write'] as const;
 
 /**
  * The lifecycle of every cache: a batch of rows that can be rewound, regrouped, forked and
@@ -134,17 +138,18 @@ export abstract class Cache extends Handle {
 
   /** Whether `rewind` would succeed. */
   canRewind(position: number | readonly number[]): boolean {
-    return this.#rewindTargets(position) !== null;
+    return this.#planRewind(position) !== null;
   }
 
   /**
    * Moves the fill of every row, or of each, back to a position. False, with nothing changed, if one
-   * is negative, past the fill, or needs tokens that a window has dropped.
+   * is negative, past the fill, or needs tokens that a window has dropped. In a padded prefill or a
+   * speculative round it takes only the positions at which that began, and undoes it.
    */
   rewind(position: number | readonly number[]): boolean {
-    const targets = this.#rewindTargets(position);
-    targets?.forEach((positions, i) => this.#stack.layers[i].rewind(positions));
-    return targets !== null;
+    const rewind = this.#planRewind(position);
+    rewind?.();
+    return rewind !== null;
   }
 
   /** Drops the last `count` tokens of every row, or throws `ERR_OUT_OF_RANGE`. */
@@ -191,12 +196,67 @@ export abstract class Cache extends Handle {
     stack.merge(sources);
   }
 
-  /** Keeps those rows, in that order. To retire the last row, call `clear`. */
+  /**
+   * Keeps those rows, in that order. A row may repeat, for beams or several samples, and its copies
+   * share its pages. With no rows it keeps its bound and reserve, and ends a prefill or a round.
+   */
+  selectRows(indices: ArrayLike<number>): void {
+    const rows = check.list('indices', indices, check.signedInteger);
+    const stack = this.#aligned('select rows', OPEN_ENDED);
+    const { batchSize } = this;
+    for (const row of rows) check.index('each row in indices', row, batchSize);
+    stack.select(rows);
+  }
+
+  /** Like `selectRows`, for at least one row and none that repeats. */
   filterRows(keep: readonly number[]): void {
     const indices = check.list('keep', keep, check.signedInteger);
     this.#aligned('filter rows', OPEN_ENDED);
     checkRows(indices, this.batchSize);
     this.#stack.select(indices);
+  }
+
+  /**
+   * Begins one forward pass in which each row brings its own number of tokens. It takes the pages of
+   * every layer now, or throws `ERR_OUT_OF_MEMORY` or `ERR_CAPACITY` with nothing changed. A cache
+   * with no rows gets one for each length.
+   */
+  beginStep(options: StepOptions): Step {
+    const given = checkStep(options);
+    const stack = this.#forLengths(given.lengths);
+    assertSteppable(stack, given.lengths);
+    const open = new OpenStep(stack, inputsOf(given, stack.layers[0].rows));
+    return Step.of(open, this[LIFETIME]);
+  }
+
+  /** Whether `beginStep` would succeed now, evicting prefixes if it has to. It changes nothing. */
+  canStep(lengths: ArrayLike<number>): boolean {
+    const counts = checkLengths(lengths);
+    const stack = this.#forLengths(counts);
+    try {
+      assertSteppable(stack, counts);
+      return stack.context.pool.canAllocate(needOf(stack.layers, counts).demands);
+    } catch (error) {
+      if (error instanceof MetalKVError) return false;
+      throw error;
+    }
+  }
+
+  /**
+   * By how much such a step would raise `usedBytes`: its pages, whole, with the copies of shared
+   * ones. Pages that `initialize` has promised to the rows count too.
+   */
+  bytesNeeded(lengths: ArrayLike<number>): number {
+    const counts = checkLengths(lengths);
+    const stack = this.#forLengths(counts);
+    stack.assertAligned('size a step');
+    return check.safeSize('the step', needOf(stack.layers, counts).bytes);
+  }
+
+  /** The bytes that dropping that row would free, or leave to a `PrefixCache` to evict. */
+  exclusiveBytes(row: number): number {
+    const { layers } = this.#aligned('size a row', OPEN_ENDED);
+    return exclusiveBytes(layers, check.index('row', row, layers[0].rows.length));
   }
 
   /** Until `finalizePrefill`, appends are columns of a padded batch, and padding is not stored. */
@@ -217,22 +277,22 @@ export abstract class Cache extends Handle {
   /** Begins a speculative round: whatever is appended from now on can be rolled back. */
   specRoundBegin(): void {
     this.#aligned('begin a speculative round');
-    for (const layer of this.#stack.layers) layer.beginRound();
+    this.#stack.beginRound();
   }
 
   /** Ends the round, and keeps every token of it. */
   specRoundCommit(): void {
     this.#assertIn('round', 'specRoundCommit() needs a specRoundBegin() before it');
     this.#aligned('commit the round', ['round']);
-    for (const layer of this.#stack.layers) layer.endRound(layer.rows.map((row) => row.length));
+    const stack = this.#stack;
+    stack.endRound(stack.layers.map(({ rows }) => rows.map((row) => row.length)));
   }
 
   /** Ends the round. Every row, or each, keeps that many of the tokens appended since it began. */
   specRoundRollback(keep: number | readonly number[]): void {
     const counts = check.oneOrList('keep', keep, check.signedInteger);
     this.#assertIn('round', 'specRoundRollback() needs a specRoundBegin() before it');
-    const targets = rollbackTargets(this.#stack.layers, counts);
-    targets.forEach((positions, i) => this.#stack.layers[i].endRound(positions));
+    this.#stack.endRound(rollbackTargets(this.#stack.layers, counts));
   }
 
   /**
@@ -322,10 +382,24 @@ export abstract class Cache extends Handle {
     return stackOf(this).layers.map(({ spec }) => spec);
   }
 
-  #rewindTargets(position: unknown): number[][] | null {
+  /** Its layers, if it has a row for each of `lengths`, or no rows. */
+  #forLengths(lengths: number[]): Stack {
+    perRow('lengths', lengths, this.batchSize);
+    return this.#stack;
+  }
+
+  /** What does the rewind, or null if it cannot be done. */
+  #planRewind(position: unknown): (() => void) | null {
     const given = check.oneOrList('position', position, check.signedInteger);
-    this.#ready('rewind');
-    return rewindTargets(this.#stack.layers, given);
+    const stack = stackOf(this);
+    const undoable = canUndoTo(stack.layers, given);
+    if (undoable !== undefined) {
+      const keepsRows = !Array.isArray(given) || given.length > 0;
+      return undoable ? () => stack.rollBack(keepsRows) : null;
+    }
+    stack.assertCan('rewind');
+    const targets = rewindTargets(stack.layers, given);
+    return targets && (() => targets.forEach((positions, i) => stack.layers[i].rewind(positions)));
   }
 
   #copyOf(choose: (rows: readonly Row[]) => readonly Row[]): this {

@@ -4,7 +4,7 @@ import { FLOAT_TYPES, type FloatType, isQuantized, LAYOUTS, type Layout } from '
 import { checkOutput, denseOf, operandOf } from '../device/input';
 import { owning, type OwnsTensors, Tensor } from '../device/tensor';
 import type { Transaction } from '../memory/transaction';
-import { OPEN_ENDED } from '../sequence/activity';
+import { FORWARD } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
 import type { Row } from '../sequence/row';
 import { type Columns, columnsOf, type LayerCounters } from '../sequence/view';
@@ -58,7 +58,7 @@ export function checkFetch(cache: LayerCache, options: unknown): FetchRequest {
     dtype: dtype === undefined ? undefined : check.oneOf('dtype', dtype, FLOAT_TYPES),
     out: names.map((name) => out[name]),
   };
-  layerOf(cache).assertCan('fetch', OPEN_ENDED);
+  layerOf(cache).assertCan('fetch', FORWARD);
   return request;
 }
 
@@ -82,7 +82,7 @@ export function planFetch<Tensors>(
     if (hasHeads) shape.splice(layout === 'BHTD' ? 1 : 2, 0, heads);
     if (out[i] === undefined) {
       made.push(
-        Tensor.allocate(context, shape, request.dtype ?? (isQuantized(dtype) ? 'f32' : dtype)),
+        Tensor.allocate(context, shape, request.dtype ?? (isQuantized(dtype) ? 'f32' : dtype), tx),
       );
       return made[made.length - 1];
     }

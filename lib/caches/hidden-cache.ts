@@ -37,8 +37,9 @@ export class HiddenCache extends TokenCache<HiddenTensors> {
   }
 
   /** Adds `[batch, tokens, width]` to every row. */
-  append(hidden: AppendInput): void {
-    append(this, [hidden]);
+  append(hidden: AppendInput): void;
+  append(hidden: AppendInput, stray?: unknown): void {
+    append(this, [hidden], stray);
   }
 
   /** `append`, then `fetch`. If either fails, neither happens. */

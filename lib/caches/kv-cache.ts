@@ -13,18 +13,18 @@ import {
 } from '../device/input';
 import type { Dense } from '../device/packet';
 import { BLOCK, type Tensor } from '../device/tensor';
-import type { Extent } from '../memory/page';
+import type { Extent, Range } from '../memory/page';
 import type { Block } from '../memory/slab';
 import { describeKV, type KVCacheOptions } from '../models/kv';
-import { OPEN_ENDED } from '../sequence/activity';
+import { FORWARD } from '../sequence/activity';
 import type { Row } from '../sequence/row';
-import { beginWrite, commitWrite, store } from '../sequence/write';
+import { beginWrite, commitWrite, locatable, store } from '../sequence/engine';
 import * as check from '../util/check';
 import { expected } from '../util/errors';
 import { append, appendAndFetch, type AppendInput } from './append';
 import type { Fetched, FetchOptions } from './fetch';
 import { layerOf } from './layer-cache';
-import { batchOf, runQuery } from './query';
+import { checkResultType, gridOf, queriesOf, runQuery } from './query';
 import { TokenCache } from './token-cache';
 
 /** What a `KVCache` fetches. */
@@ -43,7 +43,9 @@ export interface AttendOptions {
   softcap?: number;
   /** An f32 logit for each query head, which joins its softmax with a value of zero. */
   sinkLogits?: Input | Float32Array | readonly number[];
-  /** An f32 tensor of the result's shape to fill, in place of a new one. */
+  /** The type of the result, which is rounded once. Default `'f32'`. */
+  dtype?: FloatType;
+  /** A tensor of the result's shape and type to fill, in place of a new one. */
   out?: Tensor;
 }
 
@@ -80,6 +82,8 @@ export interface PageTableEntry extends TokenLocation {
   /** How many there are. */
   count: number;
 }
+
+const ATTEND_OPTIONS = ['scale', 'softcap', 'sinkLogits', 'dtype', 'out'] as const;
 
 /**
  * The keys and values of one attention layer: full, or a sliding window with sinks.
@@ -128,9 +132,13 @@ export class KVCache extends TokenCache<KVTensors> {
     return Math.min(this.offset, this.sinks + (this.window ?? Infinity));
   }
 
-  /** Adds `[batch, tokens, kvHeads, dim]` to every row, converted to the cache's types. */
-  append(keys: AppendInput, values: AppendInput): void {
-    append(this, [keys, values]);
+  /**
+   * Adds `[batch, tokens, kvHeads, dim]` to every row, converted to the cache's types. In a step it
+   * takes `[1, step.tokens, kvHeads, dim]`, and gives each row its own.
+   */
+  append(keys: AppendInput, values: AppendInput): void;
+  append(keys: AppendInput, values: AppendInput, stray?: unknown): void {
+    append(this, [keys, values], stray);
   }
 
   /** `append`, then a `fetch` of all that the new tokens see. If either fails, neither happens. */
@@ -144,21 +152,23 @@ export class KVCache extends TokenCache<KVTensors> {
 
   /**
    * Causal attention of `[batch, n, queryHeads, headDim]`, the queries of the last `n` columns, over
-   * the cache in place. Gives f32 `[batch, n, queryHeads, valueDim]`, with zeros for padding.
+   * the cache in place. Gives `[batch, n, queryHeads, valueDim]`, with zeros for padding. In a step
+   * the queries are `[1, step.tokens, queryHeads, headDim]`, and may be a bare `Float32Array`.
    */
-  attend(queries: Input, options?: AttendOptions): Tensor {
+  attend(queries: Input | Float32Array, options?: AttendOptions): Tensor {
     const layer = layerOf(this);
     const { context } = layer;
     const { kvHeads, headDim, window, sinks } = this;
-    const given = check.options('options', options, ['scale', 'softcap', 'sinkLogits', 'out']);
+    const given = check.options('options', options, ATTEND_OPTIONS);
     const scale = given.scale === undefined ? headDim ** -0.5 : check.finite('scale', given.scale);
     const softcap = given.softcap === undefined ? 0 : check.finite('softcap', given.softcap);
     if (given.softcap !== undefined && softcap < 1e-30)
       throw expected('softcap', 'a positive number', softcap);
-    const operand = operandOf(context, 'queries', queries);
+    const dtype = checkResultType(given.dtype);
+    const operand = queriesOf(layer, 'queries', queries, headDim);
     const logits = given.sinkLogits === undefined ? undefined : this.#sinkLogits(given.sinkLogits);
     assertLive(this);
-    const dense = denseOf(operand, { rows: batchOf(layer), dim: headDim });
+    const dense = denseOf(operand, { ...gridOf(layer), dim: headDim });
     if (dense.heads % kvHeads !== 0) {
       const what = `a multiple of kvHeads, ${kvHeads},`;
       throw expected('the heads of queries', what, dense.heads, 'ERR_SHAPE_MISMATCH');
@@ -166,7 +176,7 @@ export class KVCache extends TokenCache<KVTensors> {
     return runQuery(layer, {
       inputs: [dense, logits && flatDenseOf(logits, [dense.heads], 1)],
       axes: [dense.heads, this.valueDim],
-      dtype: 'f32',
+      dtype,
       out: given.out,
       run: ([staged = dense, sinkLogits], out, view) => {
         const { planes } = layer.spec;
@@ -197,16 +207,16 @@ export class KVCache extends TokenCache<KVTensors> {
 
   /** Where a token lies, for an engine's own kernels. To write there, call `beginWrite` first. */
   locate(position: number, row = 0): TokenLocation {
-    const [held, end] = this.#locatable(row);
-    const at = this.#heldPosition(position, held.floor, end);
+    const [held, { start, end }] = this.#locatable(row);
+    const at = this.#heldPosition(position, start, end);
     return this.#locationOf(held.extentsIn(at, at + 1)[0]);
   }
 
-  /** Where all that a row can attend lies, in position order, a begun write included. */
+  /** Where all that a row can attend lies, in position order, a begun write or step included. */
   pageTable(row = 0): PageTableEntry[] {
-    const [held, end] = this.#locatable(row);
+    const [held, { start, end }] = this.#locatable(row);
     return layerOf(this)
-      .spec.retention.sinksAnd(held.floor, end)
+      .spec.retention.sinksAnd(start, end)
       .flatMap((range) => held.extentsIn(range.start, range.end))
       .map((extent) => ({
         ...this.#locationOf(extent),
@@ -222,7 +232,10 @@ export class KVCache extends TokenCache<KVTensors> {
     beginWrite(layerOf(this), tokens);
   }
 
-  /** Advances the fill over the positions of `beginWrite`, all of which must have been written. */
+  /**
+   * Advances the fill over the positions of `beginWrite`, all of which must have been written. In a
+   * step, whose positions are locatable from its start, it takes the place of `append`.
+   */
   commitWrite(): void {
     commitWrite(layerOf(this));
   }
@@ -271,12 +284,12 @@ export class KVCache extends TokenCache<KVTensors> {
     throw expected('position', what, position, 'ERR_OUT_OF_RANGE');
   }
 
-  /** A row, and the end of its positions with those of a begun write. */
-  #locatable(index: number): [Row, number] {
-    layerOf(this).assertCan('locate', [...OPEN_ENDED, 'write']);
-    const { rows, activity } = layerOf(this);
-    const row = rows[check.index('row', index, rows.length)];
-    return [row, row.length + (activity.kind === 'write' ? activity.columns : 0)];
+  /** A row, and the positions past its sinks that can be located. */
+  #locatable(row: number): [Row, Range] {
+    const layer = layerOf(this);
+    layer.assertCan('locate', [...FORWARD, 'write']);
+    const index = check.index('row', row, layer.rows.length);
+    return [layer.rows[index], locatable(layer, index)];
   }
 
   #locationOf({ page: { block, shape }, slot }: Extent): TokenLocation {

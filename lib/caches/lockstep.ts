@@ -1,6 +1,7 @@
 // What has to hold in every layer of a cache before any of them moves.
 
 import type { Layer } from '../sequence/layer';
+import { canRollBack, startOf } from '../sequence/savepoint';
 import * as check from '../util/check';
 import { MetalKVError } from '../util/errors';
 import { perRow } from './arguments';
@@ -19,14 +20,29 @@ export function rewindTargets(layers: readonly Layer[], position: PerRow): numbe
   return possible ? targets : null;
 }
 
+/**
+ * In a padded prefill or a round, the one rewind is to where it began. This says whether every
+ * layer can go back there, or is undefined if `position` is elsewhere.
+ */
+export function canUndoTo(layers: readonly Layer[], position: PerRow): boolean | undefined {
+  const isStart = ({ activity, rows }: Layer): boolean => {
+    if (activity.kind !== 'prefill' && activity.kind !== 'round') return false;
+    if (!activity.hadRows && [position].flat().every((at) => at === 0)) return true;
+    const positions = perRow('position', position, rows.length);
+    return rows.every((row, i) => startOf(row) === positions[i]);
+  };
+  if (!layers.every(isStart)) return undefined;
+  return layers.every((layer) => layer.rows.every((row) => canRollBack(layer, row)));
+}
+
 /** Each layer's position for each row, once that keeps so many tokens of its round. */
 export function rollbackTargets(layers: readonly Layer[], keep: PerRow): number[][] {
   return layers.map(({ rows, spec }) => {
     if (rows.length === 0) for (const count of [keep].flat()) check.index('keep', count, 1);
     return perRow('keep', keep, rows.length).map((count, i) => {
       const row = rows[i];
-      const drafted = row.length - row.roundStart;
-      const position = row.roundStart + check.index('keep', count, drafted + 1);
+      const drafted = row.length - startOf(row);
+      const position = startOf(row) + check.index('keep', count, drafted + 1);
       if (spec.retention.canResume(row, position)) return position;
       throw new MetalKVError(
         'ERR_STATE',

@@ -12,7 +12,7 @@ import { expected, MetalKVError } from '../util/errors';
 import { append, appendAndFetch, type AppendInput, tensorsOf } from './append';
 import type { Fetched, FetchOptions } from './fetch';
 import { DESCRIPTION, layerOf } from './layer-cache';
-import { batchOf, runQuery } from './query';
+import { checkResultType, gridOf, queriesOf, runQuery } from './query';
 import { TokenCache } from './token-cache';
 
 /** What an `MLACache` fetches. */
@@ -31,7 +31,9 @@ export interface MLAAttendOptions {
   scale: number;
   /** i32 `[batch, n, k]`: each query sees only these positions. -1 and later positions are skipped. */
   indices?: Input;
-  /** An f32 tensor of the result's shape to fill, in place of a new one. */
+  /** The type of the result, which is rounded once. Default `'f32'`. */
+  dtype?: FloatType;
+  /** A tensor of the result's shape and type to fill, in place of a new one. */
   out?: Tensor;
 }
 
@@ -76,8 +78,9 @@ export class MLACache extends TokenCache<MLATensors> {
   }
 
   /** Adds `[batch, tokens, size]` of each to every row. `dsa` is given exactly if the cache has it. */
-  append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null): void {
-    append(this, this.#inputs(latent, rope, dsa));
+  append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null): void;
+  append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null, stray?: unknown): void {
+    append(this, this.#inputs(latent, rope, dsa), stray);
   }
 
   /** `append`, then `fetch`. If either fails, neither happens. */
@@ -104,20 +107,25 @@ export class MLACache extends TokenCache<MLATensors> {
 
   /**
    * Causal attention in compressed form, for queries of `[batch, n, heads, kvLoraRank]` and
-   * `[batch, n, heads, ropeHeadDim]`. Gives f32 `[batch, n, heads, kvLoraRank]`: the caller applies
+   * `[batch, n, heads, ropeHeadDim]`. Gives `[batch, n, heads, kvLoraRank]`: the caller applies
    * the value projection. Per-head keys and values are never made.
    */
-  attend(queryLatent: Input, queryRope: Input, options: MLAAttendOptions): Tensor {
+  attend(
+    queryLatent: Input | Float32Array,
+    queryRope: Input | Float32Array,
+    options: MLAAttendOptions,
+  ): Tensor {
     const layer = layerOf(this);
     const { context } = layer;
-    const given = check.options('options', options, ['scale', 'indices', 'out']);
+    const given = check.options('options', options, ['scale', 'indices', 'dtype', 'out']);
     const scale = check.finite('scale', given.scale);
-    const latentOperand = operandOf(context, 'queryLatent', queryLatent);
-    const ropeOperand = operandOf(context, 'queryRope', queryRope);
+    const dtype = checkResultType(given.dtype);
+    const latentOperand = queriesOf(layer, 'queryLatent', queryLatent, this.kvLoraRank);
+    const ropeOperand = queriesOf(layer, 'queryRope', queryRope, this.ropeHeadDim);
     const picks =
       given.indices === undefined ? undefined : operandOf(context, 'indices', given.indices, 'i32');
     assertLive(this);
-    const latent = denseOf(latentOperand, { rows: batchOf(layer), dim: this.kvLoraRank });
+    const latent = denseOf(latentOperand, { ...gridOf(layer), dim: this.kvLoraRank });
     const { rows, columns, heads } = latent;
     const rope = denseOf(ropeOperand, { rows, columns, heads, dim: this.ropeHeadDim });
     return runQuery(layer, {
@@ -127,7 +135,7 @@ export class MLACache extends TokenCache<MLATensors> {
         picks && this.#checkIndices(denseOf(picks, { rows, columns, heads: 1 })),
       ],
       axes: [heads, this.kvLoraRank],
-      dtype: 'f32',
+      dtype,
       out: given.out,
       run: (inputs, out, view) => {
         const queries = inputs.slice(0, 2) as Dense[];
@@ -153,7 +161,7 @@ export class MLACache extends TokenCache<MLATensors> {
     const weightOperand = operandOf(context, 'headWeights', headWeights);
     assertLive(this);
     if (!dsa) throw new MetalKVError('ERR_UNSUPPORTED', 'selectTopK() needs a cache made with dsa');
-    const queries = denseOf(queryOperand, { rows: batchOf(layer), dim: dsa.headDim });
+    const queries = denseOf(queryOperand, { ...gridOf(layer), dim: dsa.headDim });
     const { rows, columns, heads } = queries;
     return runQuery(layer, {
       inputs: [queries, denseOf(weightOperand, { rows, columns, heads: 1, dim: heads })],

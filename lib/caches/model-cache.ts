@@ -9,6 +9,9 @@ import { KVCache } from './kv-cache';
 import { MLACache } from './mla-cache';
 import { RecurrentCache } from './recurrent-cache';
 
+/** How deep models may lie within models. */
+const MAX_DEPTH = 64;
+
 /** The layers that belong to a model. */
 const owned = new WeakSet<Cache>();
 
@@ -26,10 +29,18 @@ const owned = new WeakSet<Cache>();
 export class ModelCache<Layer extends Cache = Cache> extends Cache {
   /** Its layers, in order. */
   readonly layers: readonly Layer[];
+  readonly #depth: number;
 
   /** Takes over `layers`, which must be on one device and in no other model. */
   constructor(layers: readonly Layer[]) {
     const own = checkLayers(layers) as Layer[];
+    const depth = own.reduce(
+      (most, layer) => Math.max(most, #depth in layer ? layer.#depth : 0),
+      0,
+    );
+    if (depth >= MAX_DEPTH) {
+      throw expected('nested models', `at most ${MAX_DEPTH} levels`, depth + 1, 'ERR_OUT_OF_RANGE');
+    }
     const stacks = own.map(stackOf);
     const lines = stacks.map(({ geometry }) => geometry.replaceAll('\n', '; '));
     const stack = new Stack(
@@ -39,6 +50,7 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     // Each layer is a handle of its own, and is collected by itself.
     const lifetimes = own.map((layer) => layer[LIFETIME]);
     super(own[0].device, stack, new Lifetime(stack.context, 'cache', { release() {} }, lifetimes));
+    this.#depth = depth + 1;
     this.layers = Object.freeze(own);
     for (const layer of own) owned.add(layer);
   }

@@ -1,13 +1,23 @@
 // What the operations that take queries have in common.
 
+import { types } from 'node:util';
+import * as check from '../util/check';
 import type { Context } from '../device/context';
 import type { View } from '../device/driver';
-import { bytesOf, MAX_HEAD_DIM, MAX_WIDTH, type TensorType } from '../device/dtype';
-import { checkOutput, denseOf, operandOf } from '../device/input';
+import {
+  bytesOf,
+  FLOAT_TYPES,
+  type FloatType,
+  MAX_HEAD_DIM,
+  MAX_WIDTH,
+  type TensorType,
+} from '../device/dtype';
+import { checkOutput, denseOf, type Operand, operandOf, tokensOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import { BLOCK, Tensor } from '../device/tensor';
 import type { Block } from '../memory/slab';
-import { OPEN_ENDED } from '../sequence/activity';
+import { Transaction } from '../memory/transaction';
+import { FORWARD } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
 import { viewOf } from '../sequence/view';
 import { expected, MetalKVError } from '../util/errors';
@@ -21,14 +31,35 @@ export interface Query {
   dtype: TensorType;
   out: unknown;
   /** Encodes the operation, with inputs that the device can take. */
-  run(inputs: (Dense | undefined)[], out: Dense, view: View): void;
+  run(inputs: readonly (Dense | undefined)[], out: Dense, view: View): void;
 }
 
-/** The batch size that queries must have. */
-export function batchOf(layer: Layer): number {
-  layer.assertCan('attend', OPEN_ENDED);
-  if (layer.rows.length > 0) return layer.rows.length;
+/** The rows that queries must have, and in a step their columns. */
+export function gridOf(layer: Layer): { rows: number; columns?: number } {
+  layer.assertCan('attend', FORWARD);
+  const { activity, rows } = layer;
+  if (activity.kind === 'step') return { rows: 1, columns: activity.layout.tokens };
+  if (rows.length > 0) return { rows: rows.length };
   throw new MetalKVError('ERR_STATE', 'The cache is empty: append first');
+}
+
+/** Queries whose heads have `dim` values. In a step a bare array will do: its tokens are known. */
+export function queriesOf(layer: Layer, name: string, input: unknown, dim: number): Operand {
+  const { activity, context } = layer;
+  if (activity.kind !== 'step' || !types.isFloat32Array(input)) {
+    return operandOf(context, name, input);
+  }
+  const { tokens } = activity.layout;
+  const heads = input.length / (tokens * dim);
+  if (heads >= 1 && Number.isInteger(heads))
+    return tokensOf(context, input, { name, heads, dim }, 1);
+  const what = `a multiple of ${tokens * dim} (${tokens} tokens with heads of ${dim})`;
+  throw expected(`the length of ${name}`, what, input.length, 'ERR_SHAPE_MISMATCH');
+}
+
+/** The `dtype` option of `attend`. */
+export function checkResultType(dtype: unknown): FloatType {
+  return dtype === undefined ? 'f32' : check.oneOf('dtype', dtype, FLOAT_TYPES);
 }
 
 export function runQuery(layer: Layer, query: Query): Tensor {
@@ -41,7 +72,8 @@ export function runQuery(layer: Layer, query: Query): Tensor {
   if (query.axes.reduce((count, size) => count * size) > MAX_WIDTH) {
     throw expected('the result', 'at most 2^28 values a query', query.axes, 'ERR_OUT_OF_RANGE');
   }
-  if (columns === 0) throw expected('the number of queries', 'at least 1', 0, 'ERR_SHAPE_MISMATCH');
+  if (columns === 0 && layer.activity.kind !== 'step')
+    throw expected('the number of queries', 'at least 1', 0, 'ERR_SHAPE_MISMATCH');
   const view = viewOf(layer, columns);
   const shape = [rows, columns, ...query.axes];
   const given =
@@ -52,26 +84,40 @@ export function runQuery(layer: Layer, query: Query): Tensor {
     throw new MetalKVError('ERR_INVALID_ARGUMENT', 'The tensor given as out is also an input');
   }
 
-  const out = given ?? Tensor.allocate(context, shape, query.dtype);
-  const uploads: Block[] = [];
-  try {
-    const inputs = fitsStaging(context, query.inputs)
-      ? [...query.inputs]
-      : query.inputs.map((input) => input && onDevice(context, input, uploads));
-    const heads = query.axes.length === 1 ? 1 : undefined;
-    query.run(
-      inputs,
-      denseOf(operandOf(context, 'out', out, out.dtype === 'i32' ? 'i32' : undefined), { heads }),
-      view,
-    );
-  } catch (error) {
-    if (!given) out.dispose();
-    throw error;
-  } finally {
+  if (columns === 0) return given ?? Tensor.allocate(context, shape, query.dtype);
+
+  return Transaction.run((tx) => {
+    const out = given ?? Tensor.allocate(context, shape, query.dtype, tx);
+    if (!given) tx.onAbort(() => out.dispose());
+    const uploads: Block[] = [];
     // Later work may reuse them at once, because it runs after this.
-    for (const block of uploads) context.pool.free(block);
-  }
-  return out;
+    const free = (): void => uploads.forEach((block) => context.pool.free(block));
+    tx.onAbort(free);
+    const inputs = fitsStaging(context, query.inputs)
+      ? query.inputs
+      : query.inputs.map((input) => input && planUpload(context, input, uploads, tx));
+    const target: Dense = {
+      source: out[BLOCK] as Block,
+      offset: 0,
+      dtype: query.dtype,
+      layout: 'BTHD',
+      rows,
+      columns,
+      heads: query.axes.length === 1 ? 1 : query.axes[0],
+      dim: query.axes[query.axes.length - 1],
+    };
+    tx.onCommit(() => {
+      try {
+        query.run(inputs, target, view);
+      } catch (error) {
+        if (!given) out.dispose();
+        throw error;
+      } finally {
+        free();
+      }
+    });
+    return out;
+  });
 }
 
 function fitsStaging(context: Context, inputs: Query['inputs']): boolean {
@@ -82,17 +128,13 @@ function fitsStaging(context: Context, inputs: Query['inputs']): boolean {
   return bytes <= context.stagingCapacity;
 }
 
-function onDevice({ pool, driver }: Context, input: Dense, uploads: Block[]): Dense {
+function planUpload(context: Context, input: Dense, uploads: Block[], tx: Transaction): Dense {
   const { source: host, dtype } = input;
   if (!ArrayBuffer.isView(host)) return input;
   const bytes = host.length * bytesOf(dtype);
-  const [block] = pool.allocate('tensors', bytes, 1);
+  const [block] = context.pool.allocate('tensors', bytes, 1, tx);
   uploads.push(block);
-  driver.upload({
-    ranges: [{ block, offset: 0, bytes }],
-    deviceType: dtype,
-    host,
-    hostType: dtype,
-  });
+  const ranges = [{ block, offset: 0, bytes }];
+  tx.onCommit(() => context.driver.upload({ ranges, deviceType: dtype, host, hostType: dtype }));
   return { ...input, source: block };
 }

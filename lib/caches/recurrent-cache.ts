@@ -5,8 +5,8 @@ import { flatDenseOf, type Operand, operandOf } from '../device/input';
 import { owning, type OwnsTensors, Tensor } from '../device/tensor';
 import { Transaction } from '../memory/transaction';
 import { describeRecurrent, type RecurrentCacheOptions } from '../models/recurrent';
-import { OPEN_ENDED } from '../sequence/activity';
-import { update } from '../sequence/write';
+import { assertAppendable, FORWARD } from '../sequence/activity';
+import { update } from '../sequence/update';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import type { AppendInput } from './append';
@@ -14,7 +14,7 @@ import { LayerCache, layerOf } from './layer-cache';
 
 /** The states part of the way through an update. */
 export interface Intermediate {
-  /** How many of the update's tokens they have seen. */
+  /** How many of the update's tokens they have seen; in a step, of each row's own. */
   tokens: number;
   /** As for `update`. */
   states: readonly AppendInput[];
@@ -22,7 +22,7 @@ export interface Intermediate {
 
 /** The options of `RecurrentCache.update`. */
 export interface UpdateOptions {
-  /** Ascending. They are kept where a scheduled snapshot or a speculative round can use them. */
+  /** Ascending. They are kept where a scheduled snapshot, a step or a round can use them. */
   intermediates?: readonly Intermediate[];
 }
 
@@ -55,32 +55,35 @@ export class RecurrentCache extends LayerCache {
     super(device, describeRecurrent(options));
   }
 
-  /** Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. */
-  update(states: readonly AppendInput[], tokens: number, options?: UpdateOptions): void {
-    check.integer('tokens', tokens, 1);
+  /**
+   * Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. In a step
+   * they are each row's after its own tokens, and `tokens` may be left out.
+   */
+  update(states: readonly AppendInput[], tokens?: number, options?: UpdateOptions): void {
+    const total = this.#columnsOf(tokens);
     const { intermediates = [] } = check.options('options', options, ['intermediates']);
-    const steps = check.list('intermediates', intermediates, (name, entry) => {
+    const all = check.list('intermediates', intermediates, (name, entry) => {
       const given = check.options(name, entry, ['tokens', 'states']);
-      const columns = check.integer(`${name}.tokens`, given.tokens, 1, tokens - 1);
+      const columns = check.integer(`${name}.tokens`, given.tokens, 1, total - 1);
       return { columns, operands: this.#operands(`${name}.states`, given.states) };
     });
-    if (steps.some((step, i) => i > 0 && step.columns <= steps[i - 1].columns)) {
+    if (all.some((each, i) => i > 0 && each.columns <= all[i - 1].columns)) {
       throw expected(
         'intermediates',
         'ascending tokens',
-        steps.map((step) => step.columns),
+        all.map((each) => each.columns),
       );
     }
     const operands = this.#operands('states', states);
-    steps.push({ columns: tokens, operands });
+    all.push({ columns: total, operands });
     const layer = layerOf(this);
-    layer.assertCan('update', OPEN_ENDED);
+    assertAppendable(layer.activity, 'update');
     const rows = layer.rows.length || operands[0].shape[0] || 1;
     update(
       layer,
-      steps.map((step) => ({
-        columns: step.columns,
-        tensors: step.operands.map((operand, i) =>
+      all.map((each) => ({
+        columns: each.columns,
+        tensors: each.operands.map((operand, i) =>
           flatDenseOf(operand, [rows, ...this.shapes[i]], rows),
         ),
       })),
@@ -92,7 +95,7 @@ export class RecurrentCache extends LayerCache {
     const layer = layerOf(this);
     const { context } = layer;
     const { shapes } = this;
-    layer.assertCan('fetch', OPEN_ENDED);
+    layer.assertCan('fetch', FORWARD);
     if (layer.offset === 0)
       throw new MetalKVError('ERR_STATE', 'The cache is empty: there is no state to fetch');
     const states: Tensor[] = [];
@@ -100,9 +103,8 @@ export class RecurrentCache extends LayerCache {
     Transaction.run((tx) => {
       tx.onAbort(() => result.dispose());
       layer.spec.planes.forEach(({ dtype }, i) => {
-        states.push(
-          Tensor.allocate(context, [layer.rows.length, ...shapes[i]], dtype as FloatType),
-        );
+        const shape = [layer.rows.length, ...shapes[i]];
+        states.push(Tensor.allocate(context, shape, dtype as FloatType, tx));
       });
       const tensors = states.map((state) =>
         flatDenseOf(operandOf(context, 'states', state), state.shape, layer.rows.length),
@@ -113,9 +115,26 @@ export class RecurrentCache extends LayerCache {
         extents: row.extentsIn(row.length - 1, row.length),
       }));
       const leftPad = rows.map(({ extents }) => 1 - extents.length);
-      context.driver.fetch({ planes: layer.spec.planes, tensors, rows }, leftPad);
+      tx.onCommit(() =>
+        context.driver.fetch({ planes: layer.spec.planes, tensors, rows }, leftPad),
+      );
     });
     return result;
+  }
+
+  /** In a step, `tokens` may be its total or the most that one row brings. */
+  #columnsOf(tokens: unknown): number {
+    const { activity } = layerOf(this);
+    if (activity.kind !== 'step') return check.integer('tokens', tokens, 1);
+    const { tokens: total, runs } = activity.layout;
+    const longest = runs.reduce((most, { count }) => Math.max(most, count), 0);
+    if (tokens === undefined || tokens === total || tokens === longest) return total;
+    throw expected(
+      'tokens',
+      `${total}, the step's tokens, or nothing`,
+      tokens,
+      'ERR_SHAPE_MISMATCH',
+    );
   }
 
   #operands(name: string, states: unknown): Operand[] {

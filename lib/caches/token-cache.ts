@@ -1,5 +1,5 @@
 import { Transaction } from '../memory/transaction';
-import { OPEN_ENDED } from '../sequence/activity';
+import { FORWARD } from '../sequence/activity';
 import { type Mask, maskOf } from '../sequence/view';
 import * as check from '../util/check';
 import { checkFetch, type Fetched, type FetchOptions, planFetch } from './fetch';
@@ -43,7 +43,7 @@ export abstract class TokenCache<Tensors> extends LayerCache {
     const { window } = check.options('options', options, ['window']);
     const limit = window === undefined ? Infinity : check.integer('window', window, 1);
     const layer = layerOf(this);
-    layer.assertCan('make a mask', OPEN_ENDED);
+    layer.assertCan('make a mask', FORWARD);
     return maskOf(layer, queries, Math.min(limit, layer.spec.retention.window));
   }
 }

@@ -1,3 +1,4 @@
+import type { Range } from '../memory/page';
 import type { Backing, BlockCopy } from '../memory/pool';
 import { type ErrorCode, messageOf, MetalKVError } from '../util/errors';
 import type { Addon, HostArray, NativeHandle } from './addon';
@@ -13,18 +14,18 @@ export interface Move {
 
 /** The queries of a sequence: `count` columns from `column`, stored from `position` on. */
 export interface QueryRun {
-  /** Of the tensors. By default, the run's own index. */
-  row?: number;
+  /** Of the tensors. */
+  row: number;
   column: number;
   count: number;
   position: number;
   /** A tree: for each query, the index of an earlier one, or -1. */
-  parents?: ArrayLike<number>;
+  parents?: readonly number[];
   /** Queries whose tokens all see each other, in order. */
-  spans?: readonly { start: number; end: number }[];
+  spans?: readonly Range[];
 }
 
-/** What queries can see: a run for each row, and the extents that the runs need. */
+/** What queries can see: a run for each sequence, and its extents, whose `row` is the run's index. */
 export interface View {
   runs: readonly QueryRun[];
   rows: readonly RowExtents[];
@@ -209,14 +210,14 @@ export class Driver implements Backing {
   }
 
   private addView({ runs, rows }: View, firstPlane: number, planeCount: number): void {
-    this.packet.add(runs.length);
-    runs.forEach(({ row, column, count, position, parents = [], spans = [] }, index) => {
-      const packet = this.packet.add(row ?? index);
-      packet.add(column).add(count).add(position).add(parents.length);
-      for (let i = 0; i < parents.length; i++) packet.add(parents[i]);
-      packet.add(spans.length);
-      for (const { start, end } of spans) packet.add(start).add(end);
-    });
+    const packet = this.packet.add(runs.length);
+    for (const { row, column, count, position, parents, spans } of runs) {
+      packet.add(row).add(column).add(count).add(position);
+      packet.add(parents?.length ?? 0);
+      if (parents) for (const parent of parents) packet.add(parent);
+      packet.add(spans?.length ?? 0);
+      if (spans) for (const { start, end } of spans) packet.add(start).add(end);
+    }
     this.packet.segments(rows, firstPlane, planeCount, false);
   }
 

@@ -7,9 +7,17 @@ import type { Context, Resource } from './context';
  */
 export const LIFETIME = Symbol('lifetime');
 
+/**
+ * Watching a handle for its collection costs more than a small attention does, and most are disposed
+ * at once. So new ones wait here, and only those that are still live a moment later are watched.
+ */
+const unwatched: Lifetime[] = [];
+const MAX_UNWATCHED = 256;
+
 /** @internal Owns a handle's resource, and releases it if the handle is collected undisposed. */
 export class Lifetime {
   #resource: Resource | undefined;
+  #isWatched = false;
 
   /** `resource` must not refer to the handle, or neither could ever be collected. */
   constructor(
@@ -20,7 +28,16 @@ export class Lifetime {
     private readonly layers: readonly Lifetime[] = [],
   ) {
     this.#resource = resource;
-    context.watch(this, resource);
+    if (unwatched.push(this) === 1) void Promise.resolve().then(Lifetime.#watchAll);
+    else if (unwatched.length > MAX_UNWATCHED) Lifetime.#watchAll();
+  }
+
+  static #watchAll(this: void): void {
+    for (const lifetime of unwatched.splice(0)) {
+      if (!lifetime.#resource) continue;
+      lifetime.#isWatched = true;
+      lifetime.context.watch(lifetime, lifetime.#resource);
+    }
   }
 
   get ended(): boolean {
@@ -36,7 +53,7 @@ export class Lifetime {
   /** Ends it without releasing what it holds. */
   disown(): void {
     this.#resource = undefined;
-    this.context.unwatch(this);
+    if (this.#isWatched) this.context.unwatch(this);
   }
 
   /** `name` is the argument that the handle came as, if it did. */

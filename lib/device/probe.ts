@@ -46,7 +46,7 @@ export function probe({ driver, pool, name }: Context): void {
     }) as const;
   const extents = [{ page: new Page(blocks[1], shape), slot: 0, start: 0, end: TOKENS }];
   const rows = [{ row: 0, column: 0, extents }];
-  const runs = [{ column: 0, count: 1, position: TOKENS - 1 }];
+  const runs = [{ row: 0, column: 0, count: 1, position: TOKENS - 1 }];
   const actual = new Float32Array(expected.length);
 
   driver.upload(transfer(0, Float32Array.of(...keys, ...values, ...query)));

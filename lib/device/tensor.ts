@@ -1,4 +1,5 @@
 import { type Block, bufferAbove } from '../memory/slab';
+import type { Transaction } from '../memory/transaction';
 import * as check from '../util/check';
 import { expected, hasCode, MetalKVError, show } from '../util/errors';
 import { checkOwn, type Context } from './context';
@@ -62,10 +63,10 @@ export class Tensor extends Handle {
     this.#block = block;
   }
 
-  /** @internal Its contents are undefined until written. */
-  static allocate(context: Context, shape: number[], dtype: TensorType): Tensor {
+  /** @internal Its contents are undefined until written. In `tx`, it has no address before the commit. */
+  static allocate(context: Context, shape: number[], dtype: TensorType, tx?: Transaction): Tensor {
     const bytes = elementCount(shape) * bytesOf(dtype);
-    const block = bytes > 0 ? context.pool.allocate('tensors', bytes, 1)[0] : null;
+    const block = bytes > 0 ? context.pool.allocate('tensors', bytes, 1, tx)[0] : null;
     return new Tensor(context, shape, dtype, block);
   }
 

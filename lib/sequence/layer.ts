@@ -5,11 +5,11 @@ import type { Block } from '../memory/slab';
 import { PageSupply } from '../memory/supply';
 import type { Transaction } from '../memory/transaction';
 import { expected, MetalKVError } from '../util/errors';
-import { type ActivityKind, assertAllows, IDLE } from './activity';
+import { type Activity, type ActivityKind, assertAllows, IDLE } from './activity';
 import { ContiguousRow } from './contiguous-row';
 import { LayerImage } from './image';
 import { PagedRow } from './paged-row';
-import { rangesOf, type Row } from './row';
+import { rangesOf, type Row, type Savepoint } from './row';
 import type { Schedule } from './schedule';
 import { type LayerSpec, tokenBytes } from './spec';
 
@@ -21,6 +21,8 @@ export const MAX_BATCH = 65536;
  */
 export class Layer implements Resource {
   rows: Row[] = [];
+  /** Counts the changes of its rows, so that what is worked out from them can be remembered. */
+  version = 0;
   /** The most tokens that a row may have. */
   bound: number;
   activity = IDLE;
@@ -30,6 +32,9 @@ export class Layer implements Resource {
   private readonly supply: PageSupply;
   /** Each of the first `rows` rows is sure of `pages` pages. */
   private quota: { rows: number; pages: number } | null = null;
+  /** The spare pages that the quota owes its rows. */
+  private owed = 0;
+  private longest = { version: 0, length: 0 };
   private readonly pinned = new Set<Block>();
 
   constructor(
@@ -43,9 +48,25 @@ export class Layer implements Resource {
   }
 
   get offset(): number {
-    let longest = 0;
-    for (const row of this.rows) longest = Math.max(longest, row.length);
-    return longest;
+    const { longest } = this;
+    if (longest.version !== this.version) {
+      longest.version = this.version;
+      longest.length = this.rows.reduce((most, row) => Math.max(most, row.length), 0);
+    }
+    return longest.length;
+  }
+
+  get hasQuota(): boolean {
+    return this.quota !== null;
+  }
+
+  get spareCount(): number {
+    return this.supply.spareCount;
+  }
+
+  /** That of its pages, or of the one page of a contiguous row. */
+  get pageShape(): PageShape {
+    return this.spec.contiguous ? this.contiguousShape(this.bound) : this.supply.shape;
   }
 
   get byteLength(): number {
@@ -59,11 +80,11 @@ export class Layer implements Resource {
     assertAllows(this.activity, action, allowed);
   }
 
-  assertFits(length: number): void {
+  assertFits(length: number, row = 0): void {
     const bound = Math.min(this.bound, MAX_POSITION);
     if (length <= bound) return;
     const message = `A row of ${length} tokens would pass the cache's bound of ${bound}`;
-    throw new MetalKVError('ERR_CAPACITY', message);
+    throw new MetalKVError('ERR_CAPACITY', message, { details: { row, bound } });
   }
 
   /** Throws if snapshots are scheduled and the batch would have more than one row. */
@@ -102,7 +123,10 @@ export class Layer implements Resource {
     if (this.rows.length > 0) return this.rows;
     this.assertCanHold(batchSize);
     const rows = Array.from({ length: batchSize }, () => this.newRow());
-    tx.onCommit(() => (this.rows = rows));
+    tx.onCommit(() => {
+      this.rows = rows;
+      this.version++;
+    });
     return rows;
   }
 
@@ -142,7 +166,10 @@ export class Layer implements Resource {
   }
 
   reset(): void {
-    for (const row of this.rows) row.moveTo(0, 0);
+    for (const row of this.rows) {
+      row.dropSavepoint();
+      row.moveTo(0, 0);
+    }
     this.activity = IDLE;
     this.schedule?.release();
     this.schedule = null;
@@ -161,9 +188,26 @@ export class Layer implements Resource {
   /** Rows that are not among `rows` are released. */
   replaceRows(rows: Row[]): void {
     const kept = new Set(rows);
-    for (const row of this.rows) if (!kept.has(row)) row.release();
+    for (const row of this.rows) {
+      if (kept.has(row)) continue;
+      row.dropSavepoint();
+      row.release();
+    }
     this.rows = rows;
     this.changed();
+  }
+
+  /** It looks at none of the rows that are there, so that admitting one costs the same in any batch. */
+  addRows(rows: readonly Row[]): void {
+    let { offset } = this;
+    for (const row of rows) {
+      const index = this.rows.push(row) - 1;
+      offset = Math.max(offset, row.length);
+      this.owed += this.allowance(index, row) - this.allowance(index, undefined);
+    }
+    this.longest = { version: ++this.version, length: offset };
+    this.unpinAll();
+    if (this.quota) this.supply.settle(this.owed);
   }
 
   rewind(positions: readonly number[]): void {
@@ -173,11 +217,11 @@ export class Layer implements Resource {
     this.changed();
   }
 
-  /** Makes `target` a copy of `source`, a whole row of a compatible layer or snapshot. */
-  planCopy(source: Row, tx: Transaction, target = this.newRow()): Row {
+  /** Makes `target` a copy of `source`, a whole row of a compatible layer or image, for `index`. */
+  planCopy(source: Row, tx: Transaction, target = this.newRow(), index = 0): Row {
     const { retention } = this.spec;
     const { length } = source;
-    this.assertFits(length);
+    this.assertFits(length, index);
     const oldest = Math.max(source.oldest, retention.oldestAt(length));
     const floor = retention.floorOf(oldest, source.floor);
     target.planAssign(rangesOf(source, retention.sinksAnd(floor, length)), tx);
@@ -185,23 +229,26 @@ export class Layer implements Resource {
     return target;
   }
 
-  beginRound(): void {
-    this.activity = { kind: 'round' };
-    for (const row of this.rows) {
-      row.roundStart = row.length;
-      row.moveTo(row.length, row.oldest);
-    }
-    this.changed();
+  /** A second row like one of its own, with all that a prefill or a round keeps for that. */
+  planTwin(row: Row, tx: Transaction): Row {
+    const { length, oldest, floor } = row;
+    const twin = this.newRow();
+    twin.savepoint = row.savepoint;
+    const held = this.spec.retention.sinksAnd(row.sharesPages ? 0 : floor, length);
+    twin.planAssign(rangesOf(row, held), tx);
+    tx.onCommit(() => twin.moveTo(length, oldest, floor));
+    return twin;
   }
 
-  /** Leaves each row as if it had been written up to its position outside any round. */
-  endRound(positions: readonly number[]): void {
+  /** Begins something that can be undone, with a savepoint for each row. */
+  begin(activity: Activity, savepoints: readonly Savepoint[]): void {
+    this.rows.forEach((row, i) => (row.savepoint = savepoints[i]));
+    this.activity = activity;
+  }
+
+  /** Ends what was begun, once the rows have been given their new lengths. */
+  end(): void {
     this.activity = IDLE;
-    this.rows.forEach((row, i) => {
-      const oldest = this.spec.retention.oldestAfterRewind(row, positions[i]);
-      row.moveTo(positions[i], Math.max(oldest, this.spec.retention.oldestAt(positions[i])));
-    });
-    this.schedule?.forgetAfter(this.offset);
     this.changed();
   }
 
@@ -213,14 +260,18 @@ export class Layer implements Resource {
 
   /** Ends every change: addresses that were given out expire, and the quota is put right. */
   changed(): void {
-    if (this.pinned.size > 0) {
-      for (const block of this.pinned) block.pins--;
-      this.pinned.clear();
-    }
+    this.version++;
+    this.unpinAll();
     if (!this.quota) return;
-    let owed = 0;
-    for (let i = 0; i < this.quota.rows; i++) owed += this.allowance(i, this.rows[i]);
-    this.supply.settle(owed);
+    this.owed = 0;
+    for (let i = 0; i < this.quota.rows; i++) this.owed += this.allowance(i, this.rows[i]);
+    this.supply.settle(this.owed);
+  }
+
+  private unpinAll(): void {
+    if (this.pinned.size === 0) return;
+    for (const block of this.pinned) block.pins--;
+    this.pinned.clear();
   }
 
   /** The spares that it would have if it were emptied, at least. */
@@ -232,7 +283,6 @@ export class Layer implements Resource {
   /** Rows whose buffers have the right size already are kept. */
   private planContiguousRows(batchSize: number, bound: number, tx: Transaction): Row[] {
     const shape = this.contiguousShape(bound);
-    this.context.pool.checkPossible(shape.bytes, Math.max(0, batchSize - this.rows.length));
     return Array.from({ length: batchSize }, (_, i) => {
       const old = this.rows[i] as ContiguousRow | undefined;
       if (old?.page?.shape.slots === shape.slots) return old;

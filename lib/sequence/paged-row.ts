@@ -25,10 +25,15 @@ export class PagedRow extends Row {
     return this.supply.shape.slots;
   }
 
+  /** The positions before this one stay, whatever the floor: the sinks, or all of a savepoint's. */
+  private get kept(): number {
+    return this.savepoint?.isExact ? Math.max(this.sinks, this.savepoint.length) : this.sinks;
+  }
+
   /** How many pages its positions need, however scattered its extents are. */
   get pageCount(): number {
     const { slots } = this;
-    const behind = Math.max(0, Math.floor(this.floor / slots) - Math.ceil(this.sinks / slots));
+    const behind = Math.max(0, Math.floor(this.floor / slots) - Math.ceil(this.kept / slots));
     return Math.min(this.extents.length, Math.ceil(this.length / slots) - behind);
   }
 
@@ -40,6 +45,19 @@ export class PagedRow extends Row {
       found.push(clip(extents[i], start, end));
     }
     return found;
+  }
+
+  /** The positions of its last page, if that has room but is shared, so that an append copies it. */
+  sharedTail(): Range | undefined {
+    const { length: end, extents } = this;
+    if (this.roomAt(end) === 0 || extents[extents.length - 1].page.refs === 1) return undefined;
+    return { start: roundDown(end, this.slots), end };
+  }
+
+  /** How many pages `range`, which comes after all that it has, needs beyond its last one. */
+  pagesToAdd({ start, end }: Range): number {
+    const filled = start + this.roomAt(start);
+    return filled < end ? this.pagesFor([{ start: filled, end }]) : 0;
   }
 
   planAppend(ranges: readonly Range[], floor: number, allowance: number, tx: Transaction): void {
@@ -91,7 +109,7 @@ export class PagedRow extends Row {
       if (last.start < length) extents.push(clip(last, 0, length));
       else this.supply.drop(last.page);
     }
-    if (this.floor > this.sinks) {
+    if (this.floor > this.kept) {
       const [first, count] = this.behind(this.floor);
       if (count > 0) this.dropAll(extents.splice(first, count));
     }
@@ -132,13 +150,17 @@ export class PagedRow extends Row {
         const gone = new Set(reused);
         this.extents = this.extents.filter((extent) => !gone.has(extent));
       }
+      // The intermediate states of a step come before its last state, which has its page already.
+      const later = this.extents.splice(this.indexOf(ranges[0].start));
       this.layOut(ranges, reused.map((extent) => extent.page).concat(taken), this.extents);
+      this.extents.push(...later);
     });
   }
 
-  /** The first index and the number of the extents that lie between the sinks and `floor`. */
+  /** The first index and the number of the extents that lie between `kept` and `floor`. */
   private behind(floor: number): [number, number] {
-    const first = firstWhere(this.extents, (extent) => extent.start >= this.sinks);
+    const { kept } = this;
+    const first = firstWhere(this.extents, (extent) => extent.start >= kept);
     return [first, Math.max(0, this.indexOf(floor) - first)];
   }
 

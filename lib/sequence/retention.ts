@@ -90,9 +90,9 @@ export abstract class Retention {
     return length <= this.sinks ? 0 : row.oldest;
   }
 
-  /** A row's oldest position once it is written up to `end`. A draft must leave it a way back. */
-  oldestAfterWrite(row: Row, end: number, isDraft: boolean): number {
-    return isDraft ? row.oldest : Math.max(row.oldest, this.oldestAt(end));
+  /** A row's oldest position once it is written up to `end`. A tentative write drops nothing. */
+  oldestAfterWrite(row: Row, end: number, isTentative: boolean): number {
+    return isTentative ? row.oldest : Math.max(row.oldest, this.oldestAt(end));
   }
 
   /**
@@ -107,6 +107,11 @@ export abstract class Retention {
   // eslint-disable-next-line @typescript-eslint/no-unused-vars -- only a ring needs them
   canUndo(_start: number, _end: number): boolean {
     return true;
+  }
+
+  /** Of positions that are written together, those that take a slot. */
+  storedOf(written: Range): Range {
+    return written;
   }
 
   tokensHeldBy(row: Row): number {
@@ -187,8 +192,12 @@ export class StateRetention extends Retention {
     return oldest;
   }
 
+  override storedOf({ end }: Range): Range {
+    return { start: end - 1, end };
+  }
+
   override tokensHeldBy(row: Row): number {
-    return countPositions(row.extentsIn(0, row.length));
+    return countPositions(row.extentsIn(row.oldest, row.length));
   }
 
   override pageTokens(): number {

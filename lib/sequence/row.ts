@@ -16,6 +16,19 @@ export interface Fill {
   readonly oldest: number;
 }
 
+/** Where a row stood when something began that may be undone. See savepoint.ts. */
+export interface Savepoint extends Fill {
+  readonly floor: number;
+  /** Of the columns that a step or a padded prefill appends, those that are this row's tokens. */
+  readonly columns: Range;
+  /** Whether all that the row held then is kept for it, however far its window moves on. */
+  readonly isExact: boolean;
+  /** The stored bytes of the positions that a ring is going to write over. */
+  readonly overwritten: (Range & { readonly bytes: Uint8Array }) | null;
+  /** Holds the shared page that a step has replaced by a copy. */
+  readonly tail: Row | null;
+}
+
 /** One sequence. This class has its counters; a subclass knows where its tokens lie. */
 export abstract class Row implements Fill {
   /** The fill: the position of the next token. */
@@ -24,10 +37,8 @@ export abstract class Row implements Fill {
   oldest = 0;
   /** At most `oldest`: from here on tokens can still be read, so that a long chunk can be attended. */
   floor = 0;
-  /** The fill when the speculative round began. */
-  roundStart = 0;
-  /** Of the columns of a padded prefill, those that are this row's tokens. */
-  prefillColumns: Range = { start: 0, end: 0 };
+  /** Set during a step, a padded prefill or a speculative round. */
+  savepoint: Savepoint | null = null;
 
   /** Whether other rows can refer to its pages instead of copying them. */
   abstract readonly sharesPages: boolean;
@@ -56,6 +67,11 @@ export abstract class Row implements Fill {
   protected abstract trim(): void;
 
   abstract release(): void;
+
+  dropSavepoint(): void {
+    this.savepoint?.tail?.release();
+    this.savepoint = null;
+  }
 
   /** Sets its counters, and lets go of what lies outside them. */
   moveTo(length: number, oldest: number, floor = oldest): void {

@@ -6,6 +6,7 @@ import { type ActivityKind, IDLE } from './activity';
 import { Image, type LayerImage } from './image';
 import type { Layer } from './layer';
 import type { Fill, Row } from './row';
+import { bareSavepoint, exactSavepoint, rollBack, settle } from './savepoint';
 import { Schedule } from './schedule';
 
 /**
@@ -14,6 +15,8 @@ import { Schedule } from './schedule';
  */
 export class Stack {
   readonly context: Context;
+  /** The `version` at which the layers were last known to stand at the same offsets. */
+  private alignedAt = -1;
 
   constructor(
     /** One layer, or all those of a model. */
@@ -34,6 +37,10 @@ export class Stack {
     return this.layers.reduce((least, layer) => Math.min(least, layer.bound), Infinity);
   }
 
+  private get version(): number {
+    return this.layers.reduce((sum, layer) => sum + layer.version, 0);
+  }
+
   /** Throws unless every layer is idle, or in the middle of something in `allowed`. */
   assertCan(action: string, allowed?: readonly ActivityKind[]): void {
     for (const layer of this.layers) layer.assertCan(action, allowed);
@@ -42,13 +49,14 @@ export class Stack {
   /** Like `assertCan`, and every layer has to stand at the same offsets. */
   assertAligned(action: string, allowed?: readonly ActivityKind[]): void {
     this.assertCan(action, allowed);
+    if (this.alignedAt === this.version) return;
     const { layers } = this;
     const first = layers[0].rows;
     const odd = layers.findIndex(
       ({ rows }) =>
         rows.length !== first.length || rows.some((row, i) => row.length !== first[i].length),
     );
-    if (odd < 0) return;
+    if (odd < 0) return void (this.alignedAt = this.version);
     const offsets = ({ rows }: Layer): string => `[${rows.map((row) => row.length).join(', ')}]`;
     throw new MetalKVError(
       'ERR_STATE',
@@ -85,30 +93,72 @@ export class Stack {
         return rows.length > 0 ? rows : [layer.newRow()];
       });
       layer.assertCanHold(layer.rows.length + added.length);
-      const rows = layer.rows.concat(added.map((row) => layer.planCopy(row, tx)));
-      tx.onCommit(() => layer.replaceRows(rows));
+      const rows = added.map((row, i) => layer.planCopy(row, tx, undefined, layer.rows.length + i));
+      tx.onCommit(() => layer.addRows(rows));
     });
+    this.alignedAt = this.version;
   }
 
-  /** Keeps those rows, in that order. */
+  /** Keeps those rows, in that order. A row that repeats is copied. With none, any activity ends. */
   select(indices: readonly number[]): void {
-    for (const layer of this.layers) layer.replaceRows(indices.map((index) => layer.rows[index]));
+    const firsts = new Map(indices.map((index, place) => [index, place] as const).reverse());
+    this.change((layer, tx) => {
+      layer.assertCanHold(indices.length);
+      const rows = indices.map((index, place) =>
+        firsts.get(index) === place ? layer.rows[index] : layer.planTwin(layer.rows[index], tx),
+      );
+      tx.onCommit(() => {
+        layer.replaceRows(rows);
+        if (rows.length === 0) layer.end();
+      });
+    });
   }
 
   /** `columns` has, for each row, those of the coming appends that are its tokens. */
   beginPrefill(columns: readonly Range[]): void {
     this.change((layer, tx) => {
-      const rows = layer.planRows(columns.length, tx);
-      rows.forEach((row, i) => layer.assertFits(row.length + columns[i].end - columns[i].start));
-      tx.onCommit(() => {
-        rows.forEach((row, i) => (row.prefillColumns = columns[i]));
-        layer.activity = { kind: 'prefill', columns: 0 };
+      const hadRows = layer.rows.length > 0;
+      const savepoints = layer.planRows(columns.length, tx).map((row, i) => {
+        layer.assertFits(row.length + columns[i].end - columns[i].start, i);
+        return exactSavepoint(layer, row, columns[i]);
       });
+      tx.onCommit(() => layer.begin({ kind: 'prefill', columns: 0, hadRows }, savepoints));
     });
   }
 
+  /** The last chunk stays readable, as after any append. */
   endPrefill(): void {
-    for (const layer of this.layers) layer.activity = IDLE;
+    for (const layer of this.layers) {
+      for (const row of layer.rows) {
+        row.dropSavepoint();
+        row.moveTo(row.length, row.oldest, row.floor);
+      }
+      layer.end();
+    }
+  }
+
+  beginRound(): void {
+    for (const layer of this.layers) {
+      for (const row of layer.rows) row.moveTo(row.length, row.oldest);
+      layer.changed();
+      layer.begin({ kind: 'round', hadRows: layer.rows.length > 0 }, layer.rows.map(bareSavepoint));
+    }
+  }
+
+  /** `positions` has each layer's for each row. Rejected drafts leave no scheduled snapshot. */
+  endRound(positions: readonly (readonly number[])[]): void {
+    this.layers.forEach((layer, i) => {
+      settle(layer, positions[i]);
+      layer.schedule?.forgetAfter(layer.offset);
+    });
+  }
+
+  /** Undoes a padded prefill or a round. */
+  rollBack(keepsRows: boolean): void {
+    for (const layer of this.layers) {
+      rollBack(layer, keepsRows);
+      layer.schedule?.forgetAfter(layer.offset);
+    }
   }
 
   /** Positions from `start` up to each row's fill. The caller owns the image. */

@@ -4,11 +4,14 @@ import type { QueryRun, View } from '../device/driver';
 import { newHostArray } from '../device/host-data';
 import { countPositions, type Range } from '../memory/page';
 import { expected, MetalKVError } from '../util/errors';
+import type { RowExtents } from '../device/packet';
+import type { Activity } from './activity';
+import type { StepLayout } from './step-layout';
 import type { Layer } from './layer';
 import type { Row } from './row';
 
 /** The counters of a row that decide what can be seen: as they are, or as an append will leave them. */
-export type RowCounters = Pick<Row, 'length' | 'floor' | 'prefillColumns'>;
+export type RowCounters = Pick<Row, 'length' | 'floor' | 'savepoint'>;
 
 /** A layer, or a forecast of one. */
 export type LayerCounters = Pick<Layer, 'spec' | 'activity'> & { rows: readonly RowCounters[] };
@@ -20,25 +23,37 @@ export interface Columns {
   leftPad: number[];
 }
 
-/** Each row's real tokens among the last `queries` columns. */
-export function queryRuns({ activity, rows }: LayerCounters, queries: number): QueryRun[] {
+/** Each row's real tokens among the last `queries` columns, in a tensor with a row for each. */
+function queryRuns({ activity, rows }: LayerCounters, queries: number): QueryRun[] {
   const inPrefill = activity.kind === 'prefill';
-  const available = inPrefill ? activity.columns : rows.reduce((n, r) => Math.max(n, r.length), 0);
+  const available = inPrefill
+    ? activity.columns
+    : activity.kind === 'step'
+      ? appendedLayout(activity).tokens
+      : rows.reduce((longest, row) => Math.max(longest, row.length), 0);
   if (available === 0) throw new MetalKVError('ERR_STATE', 'The cache is empty: append first');
   if (queries > available) {
-    const what = `at most the ${available} columns appended${inPrefill ? ' in this prefill' : ''}`;
+    const where = inPrefill || activity.kind === 'step' ? ` in this ${activity.kind}` : '';
+    const what = `at most the ${available} columns appended${where}`;
     throw expected('the number of queries', what, queries, 'ERR_OUT_OF_RANGE');
   }
-  return rows.map(({ length, prefillColumns }) => {
-    const real = inPrefill ? prefillColumns : { start: available - length, end: available };
+  return rows.map(({ length, savepoint }, row) => {
+    // Outside a padded prefill, every row ends at the last column.
+    const before = activity.kind === 'step' ? (savepoint?.length ?? 0) : 0;
+    const real =
+      inPrefill && savepoint
+        ? savepoint.columns
+        : { start: available - (length - before), end: available };
     const first = Math.max(real.start, available - queries);
     const count = Math.max(Math.min(real.end, available) - first, 0);
-    return {
-      column: count > 0 ? first - (available - queries) : 0,
-      count,
-      position: length - count,
-    };
+    const column = count > 0 ? first - (available - queries) : 0;
+    return { row, column, count, position: length - count };
   });
+}
+
+function appendedLayout({ layout, appended }: Activity & { kind: 'step' }): StepLayout {
+  if (appended) return layout;
+  throw new MetalKVError('ERR_STATE', "This layer lacks the step's tokens: append first");
 }
 
 /** The positions that a row's last `count` tokens see. Throws if the ring has dropped some. */
@@ -56,16 +71,16 @@ function visible({ spec }: LayerCounters, row: RowCounters, count: number, start
   );
 }
 
+/** What attention reads for the last `queries` columns, or for all the tokens of a step. */
 export function viewOf(layer: Layer, queries: number): View {
-  const runs = queryRuns(layer, queries);
-  const rows = layer.rows.flatMap((row, index) => {
-    const { count } = runs[index];
-    const ranges = count > 0 ? visible(layer, row, count) : [];
-    return ranges.map(({ start, end }) => ({
-      row: index,
-      column: 0,
-      extents: row.extentsIn(start, end),
-    }));
+  const { activity } = layer;
+  const runs = activity.kind === 'step' ? appendedLayout(activity).runs : queryRuns(layer, queries);
+  const rows: RowExtents[] = [];
+  layer.rows.forEach((row, index) => {
+    if (runs[index].count === 0) return;
+    for (const { start, end } of visible(layer, row, runs[index].count)) {
+      rows.push({ row: index, column: 0, extents: row.extentsIn(start, end) });
+    }
   });
   return { runs, rows };
 }
@@ -101,6 +116,11 @@ export interface Mask {
 }
 
 export function maskOf(layer: Layer, queries: number, window: number): Mask {
+  if (layer.activity.kind === 'step' && !layer.activity.layout.isCausal) {
+    const message =
+      'makeMask() is causal, so it cannot show trees or bidirectional spans; use attend()';
+    throw new MetalKVError('ERR_UNSUPPORTED', message);
+  }
   const { ranges, width, leftPad } = columnsOf(layer, queries);
   const data = newHostArray(Uint8Array, ranges.length * queries * width);
   queryRuns(layer, queries).forEach((run, row) => {

@@ -30,6 +30,16 @@ const BATCHES = [
   'round',
   'dispose',
 ];
+const STEPS = [
+  ...Array(6).fill('step'),
+  'append',
+  'rewind',
+  'fork',
+  'merge',
+  'filter',
+  'empty',
+  'schedule',
+];
 const SNAPSHOTS = [
   'append',
   'append',
@@ -77,25 +87,27 @@ function play(device, kinds, steps) {
 
 describeBackends('random operations agree with a naive model', (open, backend) => {
   const scale = backend === 'metal' ? 1 : 2;
+  const memoryLimit = 2 ** 24;
   const single = fc.oneof(fullKind, ringKind, ringKind).map((kind) => [kind]);
   const mixed = fc.array(anyKind, { minLength: 1, maxLength: 3 });
 
   test.each([
     ['appends, stores and rewinds of one cache', single, ONE_CACHE],
     ['batches, padded prefills and rounds', mixed, BATCHES],
+    ['steps, trees, aborts and a full device', mixed, STEPS],
     ['snapshots', mixed, SNAPSHOTS],
     ['everything at once', mixed, Object.keys(operations).concat('append', 'append')],
   ])('%s', (_, kinds, names) => {
     const step = fc.tuple(fc.noBias(fc.constantFrom(...names)), fc.noShrink(fc.noBias(fc.nat())));
     const steps = fc.array(step, { maxLength: 50, size: 'max' });
-    const devices = [1, 4, 7, 32].map((pageTokens) => open({ pageTokens }));
+    const devices = [1, 4, 7, 32].map((pageTokens) => open({ pageTokens, memoryLimit }));
     const property = fc.property(fc.nat(devices.length - 1), kinds, steps, (index, ...game) => {
       try {
         play(devices[index], ...game);
       } catch (error) {
         // A failed run leaves memory behind, which would fail every smaller run after it.
         devices[index].dispose();
-        devices[index] = open({ pageTokens: [1, 4, 7, 32][index] });
+        devices[index] = open({ pageTokens: [1, 4, 7, 32][index], memoryLimit });
         throw error;
       }
     });

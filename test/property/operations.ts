@@ -7,6 +7,7 @@ import { stored } from '../support/reference';
 import { exactInput } from '../support/values';
 import { BOUND } from './kinds';
 import { NaiveLayer } from './naive-layer';
+import { step } from './step';
 import { Subject } from './subject';
 
 const MAX_ROWS = 4;
@@ -28,18 +29,29 @@ function rewindTwins(subject, positions) {
   return possible;
 }
 
+/** Tokens that were undone leave no scheduled snapshot. */
+function forgetScheduled({ schedule, offset: fill }) {
+  schedule?.offsets.forEach((offset, i) => {
+    if (offset > fill) schedule.captures[i] = [];
+  });
+}
+
 function addSubject(world, cache, twins) {
   world.subjects.push(new Subject(cache, twins, world.dice));
 }
 
+/** Keeps some rows in another order, and now and then repeats one. */
 function filter(subject, dice) {
   const keep = subject.lengths
     .map((_, row) => [dice.next(), row])
     .sort()
     .map(([, row]) => row);
   keep.length = dice.int(1, keep.length);
-  subject.cache.filterRows(keep);
-  for (const twin of subject.twins) twin.rows = keep.map((row) => twin.rows[row]);
+  const repeats = !subject.schedule && keep.length < MAX_ROWS && dice.chance(0.4);
+  if (repeats) keep.splice(dice.int(0, keep.length), 0, dice.pick(keep));
+  subject.cache[repeats ? 'selectRows' : 'filterRows'](keep);
+  for (const twin of subject.twins)
+    twin.rows = keep.map((row) => NaiveLayer.copyRow(twin.rows[row]));
   return keep;
 }
 
@@ -78,6 +90,8 @@ export function restoreAndCompare(subject, saved, target) {
 }
 
 export const operations = {
+  step,
+
   append({ dice }, subject) {
     ensureRows(subject, dice);
     const columns = Math.min(dice.pick([1, 1, 1, 2, 3, 5, 9, 20, 37]), BOUND - subject.offset);
@@ -206,13 +220,23 @@ export const operations = {
       return [start, start + dice.int(0, Math.min(11, BOUND - length))];
     });
     const lengths = spans.map(([start, end]) => end - start);
+    let before = subject.twins.map((twin) => twin.withRows(twin.rows).rows);
     subject.cache.preparePrefill({ lengths, leftPadding: spans.map(([start]) => start) });
     for (let done = 0, columns; done < 16; done += columns) {
       columns = dice.int(1, 9);
       const real = spans.map((span) => span.map((edge) => clamp(edge - done, columns)));
       subject.append(columns, real);
       if (subject.offset > 0) subject.expectView(columns, real);
-      if (dice.chance(0.15)) spans = filter(subject, dice).map((row) => spans[row]);
+      if (dice.chance(0.15)) {
+        const keep = filter(subject, dice);
+        spans = keep.map((row) => spans[row]);
+        before = before.map((rows) => keep.map((row) => NaiveLayer.copyRow(rows[row])));
+      }
+      if (dice.chance(0.1)) {
+        subject.twins.forEach((twin, i) => (twin.rows = before[i]));
+        expect(subject.cache.rewind(subject.lengths)).toBe(true);
+        return forgetScheduled(subject);
+      }
     }
     subject.cache.finalizePrefill();
   },
@@ -233,14 +257,16 @@ export const operations = {
       if (dice.chance(0.15)) filter(subject, dice);
     }
     subject.inRound = false;
-    const keeps = subject.lengths.map(() => dice.int(0, drafted));
+    const undoes = dice.chance(0.2);
+    const keeps = subject.lengths.map(() => (undoes ? 0 : dice.int(0, drafted)));
     if (
       rewindTwins(
         subject,
         subject.lengths.map((length, r) => length - drafted + keeps[r]),
       )
     ) {
-      cache.specRoundRollback(keeps);
+      if (undoes) expect(cache.rewind(subject.lengths)).toBe(true);
+      else cache.specRoundRollback(keeps);
     } else {
       expect(twins.some((twin) => twin.recurrent)).toBe(true);
       expectError(() => cache.specRoundRollback(keeps), 'ERR_STATE', /recurrent/);
@@ -248,9 +274,7 @@ export const operations = {
       rewindTwins(subject, subject.lengths);
     }
     for (const twin of twins) for (const row of twin.rows) twin.forget(row);
-    subject.schedule?.offsets.forEach((offset, i) => {
-      if (offset > subject.offset) subject.schedule.captures[i] = [];
-    });
+    forgetScheduled(subject);
   },
 
   snapshot(world, { cache, twins, lengths, offset }) {

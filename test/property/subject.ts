@@ -50,18 +50,22 @@ export class Subject {
     return { data: stack.at(-1), layout };
   }
 
+  /** Random inputs for a layer; their vectors, by plane; and each token as the layer will store it. */
+  draw({ kind: { planes, options } }, rows, columns) {
+    const inputs = planes.map(({ shape }) => exactInput([rows, columns, ...shape], this.dice.next));
+    const vectors = inputs.map(({ data }, p) => chunks(data, sizeOf(planes[p].shape)));
+    const tokenAt = (row, column) =>
+      planes.map(({ dtype }, p) => stored(vectors[p][row * columns + column], dtype, options));
+    return { inputs, vectors, tokenAt };
+  }
+
   /** Appends `columns`, of which row r takes `real[r]`, as `[first, end)`. */
   append(columns, real = this.lengths.map(() => [0, columns])) {
     const withIntermediates = this.dice.chance(0.6);
     layersOf(this.cache).forEach((layer, index) => {
       const twin = this.twins[index];
-      const { planes, options } = twin.kind;
-      const inputs = planes.map(({ shape }) =>
-        exactInput([real.length, columns, ...shape], this.dice.next),
-      );
-      const vectors = inputs.map(({ data }, p) => chunks(data, sizeOf(planes[p].shape)));
-      const tokenAt = (row, column) =>
-        planes.map(({ dtype }, p) => stored(vectors[p][row * columns + column], dtype, options));
+      const { planes } = twin.kind;
+      const { inputs, vectors, tokenAt } = this.draw(twin, real.length, columns);
 
       const tensors = [];
       if (twin.recurrent) {
@@ -171,18 +175,26 @@ export class Subject {
     });
   }
 
-  expectAttention(layer, { kind: { name, options } }, rows, seen) {
+  expectAttention(layer, twin, rows, visible) {
+    const seen = visible.map((row, r) =>
+      row.map((flags) => flags && rows[r].filter((_, i) => flags[i])),
+    );
+    const { out, expected } = this.attend(layer, twin, seen);
+    expect(maxError(take(out), expected)).toBeLessThan(1e-4);
+  }
+
+  /** Attends random queries. `seen` has the tokens that each sees, by row; null for padding. */
+  attend(layer, { kind: { name, options } }, seen) {
     const { dice } = this;
     const heads = (options.kvHeads ?? 1) * dice.int(1, 3);
     const dims = name === 'kv' ? [options.headDim] : [options.kvLoraRank, options.ropeHeadDim];
     const inputs = dims.map((dim) =>
-      exactInput([rows.length, seen[0].length, heads, dim], dice.next),
+      exactInput([seen.length, seen[0].length, heads, dim], dice.next),
     );
     const queries = inputs.map(({ data }, i) => chunks(data, heads * dims[i]));
     const expected = seen.flatMap((row, r) =>
-      row.flatMap((visible, query) => {
-        if (!visible) return new Array(heads * (options.valueDim ?? options.kvLoraRank)).fill(0);
-        const tokens = rows[r].filter((_, i) => visible[i]);
+      row.flatMap((tokens, query) => {
+        if (!tokens) return new Array(heads * (options.valueDim ?? options.kvLoraRank)).fill(0);
         const [first, second] = [0, 1].map((p) => tokens.map((token) => token[p]));
         const [own, rope] = queries.map((list) => list[r * row.length + query]);
         if (name === 'kv') return attendToken(own, first, second, options);
@@ -196,6 +208,6 @@ export class Subject {
     const given = inputs.map((input) => this.disguise(input, tensors));
     const out = layer.attend(...given, name === 'mla' ? { scale: 0.4 } : {});
     for (const tensor of tensors) tensor.dispose();
-    expect(maxError(take(out), expected)).toBeLessThan(1e-4);
+    return { out, expected };
   }
 }

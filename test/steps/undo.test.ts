@@ -1,0 +1,69 @@
+// A padded prefill or a speculative round that fails halfway can be rewound to where it began.
+
+import { KVCache, ModelCache, RecurrentCache } from 'metal-kv';
+import { describeBackends } from '../support/devices';
+import { expectError } from '../support/errors';
+import { feed, observe, randomly } from '../support/plans';
+import { seeded } from '../support/random';
+import { MiB } from '../support/values';
+
+const HEADS = { kvHeads: 2, headDim: 64 };
+
+/** Windows and state come first, so that they have moved on when the full layer runs out. */
+function hybrid(device) {
+  return new ModelCache([
+    new KVCache(device, { ...HEADS, window: 40 }),
+    new RecurrentCache(device, { shapes: [[4]] }),
+    new KVCache(device, HEADS),
+  ]);
+}
+
+/** A tensor that leaves the device only so many bytes. */
+function allBut(device, bytes) {
+  const size = Math.floor((device.memory().availableBytes - bytes) / 4);
+  return device.tensor(new Float32Array(size), [size]);
+}
+
+describeBackends('undoing', (open) => {
+  const make = randomly(seeded(1));
+
+  test.each([
+    ['a padded prefill', (model) => model.preparePrefill({ lengths: [1, 5000] })],
+    ['a speculative round', (model) => model.specRoundBegin()],
+  ])('%s that runs out of memory', (_, begin) => {
+    const device = open({ memoryLimit: 2 * MiB });
+    using model = hybrid(device);
+    feed(model, 100, make, 2);
+    const before = observe(model);
+    begin(model);
+    expectError(() => {
+      for (;;) feed(model, 100, make, 2);
+    }, 'ERR_OUT_OF_MEMORY');
+
+    expectError(() => model.rewind(99), 'ERR_STATE');
+    expect([model.canRewind(100), model.rewind([100, 100])]).toEqual([true, true]);
+    expect(observe(model)).toEqual(before);
+    model.filterRows([1]);
+  });
+
+  test('a prefill of a cache that had no rows', () => {
+    using model = hybrid(open());
+    const before = model.rowOffsets;
+    model.preparePrefill({ lengths: [1, 3] });
+    feed(model.layers[0], 3, make);
+    expect([model.rewind(before), model.batchSize]).toEqual([true, 0]);
+  });
+
+  test("a prefill gives up its way back before it breaks initialize's promise", () => {
+    const device = open({ memoryLimit: 2 * MiB });
+    using model = hybrid(device);
+    model.initialize(1, 1000, { maxChunk: 32 });
+    for (let chunk = 0; chunk < 4; chunk++) feed(model, 32, make);
+    using ballast = allBut(device, 0);
+    model.preparePrefill({ lengths: [320] });
+    for (let chunk = 0; chunk < 10; chunk++) feed(model, 32, make);
+    expect(model.rewind(128)).toBe(false);
+    model.finalizePrefill();
+    expect([model.offset, ballast.disposed]).toEqual([448, false]);
+  });
+});
