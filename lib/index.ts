@@ -51,14 +51,16 @@ export { loadCache } from './formats/cache-file/load';
 export { saveCache } from './formats/cache-file/save';
 export type { LoadedCache, LoadOptions, SaveOptions } from './formats/options';
 export type { Mask } from './sequence/view';
-export {
-  type InsertOptions,
-  PrefixCache,
-  type PrefixCacheOptions,
-  type PrefixStats,
-  type PromptOptions,
-} from './prefix/prefix-cache';
-export type { PrefixMatch } from './prefix/prompt';
+export type {
+  CheckpointOptions,
+  DeleteOptions,
+  InsertOptions,
+  LookUpOptions,
+  PrefixCacheOptions,
+  PrefixStats,
+} from './prefix/options';
+export { PrefixCache } from './prefix/prefix-cache';
+export type { MediaSpan, PrefixMatch, PromptOptions } from './prefix/prompt';
 export type { Tokens } from './prefix/tokens';
 export { DiskStore, type DiskStoreOptions } from './prefix/stores/disk-store';
 export type { PrefixStore, StoreStats } from './prefix/stores/prefix-store';

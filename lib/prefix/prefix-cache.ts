@@ -2,57 +2,39 @@ import { type Cache, checkCache, stackOf } from '../caches/cache';
 import type { Context, Resource } from '../device/context';
 import { contextOf, type Device } from '../device/device';
 import { assertLive, Handle, LIFETIME, Lifetime } from '../device/handle';
-import { Transaction } from '../memory/transaction';
-import { Image } from '../sequence/image';
-import { restoreChain } from '../sequence/restore';
 import type { Stack } from '../sequence/stack';
 import * as check from '../util/check';
 import { expected } from '../util/errors';
-import type { PrefixMatch, Prompt } from './prompt';
-import { checkStore, type PrefixStore, type StoreStats } from './stores/prefix-store';
+import { roundDown } from '../util/numbers';
+import { type Chain, longestOf } from './chain';
+import type {
+  CheckpointOptions,
+  DeleteOptions,
+  InsertOptions,
+  LookUpOptions,
+  PrefixCacheOptions,
+  PrefixStats,
+} from './options';
+import {
+  checkPrompt,
+  checkShortList,
+  type PrefixMatch,
+  type Prompt,
+  type PromptOptions,
+} from './prompt';
+import { type Scheme, schemesOf } from './scheme';
+import type { Load } from './stores/load';
+import { checkStore } from './stores/prefix-store';
 import { StoreTier } from './stores/store-tier';
-import { checkTokens, type Tokens } from './tokens';
+import type { Tokens } from './tokens';
 import { PrefixTree } from './tree';
 
-/** The options of a `PrefixCache`. */
-export interface PrefixCacheOptions {
-  /** The most device memory to hold, with each page counted once. */
-  maxBytes: number;
-  /** The model's identity: anything that changes its K/V has to change this. */
-  namespace: string;
-  /** Where prefixes outlive the process: a `DiskStore`, a `RedisStore`, or one of your own. */
-  store?: PrefixStore;
-}
+const MAX_BOUNDARIES = 65536;
 
-/** The options of each look-up and insert. */
-export interface PromptOptions {
-  /** Prompts share state only under the same salt: a tenant, an adapter, the hash of an image. */
-  salt?: string;
-}
-
-/** The options of `PrefixCache.insert`. */
-export interface InsertOptions extends PromptOptions {
-  /** The row to keep. A batch needs it. */
-  row?: number;
-}
-
-/** What `PrefixCache.stats` reports. */
-export interface PrefixStats {
-  /** Restores that reused at least one token. */
-  hits: number;
-  /** Restores that reused none. */
-  misses: number;
-  /** Tokens that restores have reused. */
-  tokensReused: number;
-  /** Device memory that it holds now. */
-  bytes: number;
-  /** Edges in its tree now. */
-  entries: number;
-  /** Edges and checkpoints given up for `maxBytes` or for the device's limit. */
-  evictions: number;
-  /** Present if it has a store. */
-  store?: StoreStats;
-}
+/** @internal For adapters, which insert an engine's state in the background. */
+export const SHARE = Symbol('share');
+/** @internal */
+export const EXPECT = Symbol('expect');
 
 /**
  * The state of earlier prompts, kept so that a new one prefills only what is new. It shares pages
@@ -75,7 +57,8 @@ export class PrefixCache extends Handle {
   readonly namespace: string;
   readonly #tree: PrefixTree;
   readonly #tier: StoreTier | undefined;
-  readonly #totals = { hits: 0, misses: 0, tokensReused: 0 };
+  readonly #totals = { hits: 0, misses: 0, tokensQueried: 0, tokensReused: 0 };
+  readonly #expected = new Set<Promise<void>>();
 
   /** One can serve caches of several geometries, which never share an entry. */
   constructor(device: Device, options: PrefixCacheOptions) {
@@ -86,7 +69,7 @@ export class PrefixCache extends Handle {
     if (namespace === '') throw expected('namespace', "the model's identity", namespace);
     const tier =
       given.store === undefined ? undefined : new StoreTier(context, checkStore(given.store));
-    const tree = new PrefixTree();
+    const tree = new PrefixTree(maxBytes);
     super(new Lifetime(context, 'prefix cache', enlist(context, tree, tier)));
     this.device = device;
     this.maxBytes = maxBytes;
@@ -99,62 +82,129 @@ export class PrefixCache extends Handle {
    * Makes a one-row cache hold the longest known prefix of `tokens` that all its layers can go on
    * from, and gives its length: at most `tokens.length - 1`. The cache is locked until then.
    */
-  async restore(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<number> {
-    const request = this.#request(cache, tokens, options);
-    const { stack } = request;
-    assertSingleRow(stack);
-    stack.assertCan('restore a prefix');
+  async restore(cache: Cache, tokens: Tokens, options?: LookUpOptions): Promise<number> {
+    const request = this.#request(cache, tokens, options, ['signal']);
+    const { stack, prompt, limit, signal } = request;
+    assertRestorable(stack);
     const unlock = stack.lock();
+    const load = this.#tier?.beginLoad(this.#chainsOf(request), limit);
     try {
-      await this.#load(request);
+      await (load && this.#tier?.read(load, signal));
+      signal?.throwIfAborted();
       assertLive(this);
       assertLive(cache);
-      return this.#restoreFromTree(request);
+      const reused = this.#restoreNow(request, load);
+      this.#totals[reused > 0 ? 'hits' : 'misses']++;
+      this.#totals.tokensQueried += prompt.passage.end;
+      this.#totals.tokensReused += reused;
+      return reused;
     } finally {
+      load?.release();
       unlock();
-      this.#enforceLimit();
     }
+  }
+
+  /** @internal `restore`, but at once, from memory alone, and counted in no statistic. */
+  [SHARE](cache: Cache, tokens: Tokens, options?: PromptOptions): number {
+    const request = this.#request(cache, tokens, options, []);
+    assertRestorable(request.stack);
+    return this.#restoreNow(request);
+  }
+
+  /** @internal Makes `flush` wait for work that ends in an insert, and that never rejects. */
+  [EXPECT](work: Promise<void>): void {
+    this.#expected.add(work);
+    void work.finally(() => this.#expected.delete(work));
   }
 
   /**
-   * Keeps the state of a one-row cache under the first `cache.offset` of `tokens`. It is captured
-   * before the call returns, and is a checkpoint for windows and recurrent state.
+   * Keeps the state of a row under as many of `tokens` as it holds. It is captured before the call
+   * returns, and is a checkpoint for windows and recurrent state.
    */
   // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
   async insert(cache: Cache, tokens: Tokens, options?: InsertOptions): Promise<void> {
-    const { row: given, ...rest } = check.options('options', options, ['salt', 'row']);
-    const { stack, key, prompt } = this.#request(cache, tokens, rest);
-    if (given === undefined) assertSingleRow(stack);
+    const { stack, schemes, prompt, given } = this.#request(cache, tokens, options, ['row']);
+    const { passage } = prompt;
+    if (given.row === undefined) assertSingleRow(stack, '1 (give row, or use extractRow)');
     stack.assertAligned('insert a prefix');
     const { rows } = stack.layers[0];
-    const row = given === undefined ? 0 : check.index('row', given, rows.length);
+    const row = given.row === undefined ? 0 : check.index('row', given.row, rows.length);
     const offset = rows.at(row)?.length ?? 0;
-    if (prompt.tokens.length < offset) {
+    if (passage.end < offset) {
       const what = `at least ${offset}, the cache's offset,`;
-      throw expected('the length of tokens', what, prompt.tokens.length, 'ERR_SHAPE_MISMATCH');
+      throw expected('the length of tokens', what, passage.end, 'ERR_SHAPE_MISMATCH');
     }
-    if (offset === 0) return;
-    const parts = Transaction.run((tx) =>
-      stack.layers.map((layer) => layer.bareImage().planRows([layer.rows[row]], 0, offset, tx)),
-    );
-    const image = new Image(stack.context, stack.geometry, 0, offset, parts);
-    // One that could never fit would only push all the others out.
-    if (image.byteLength <= this.maxBytes) this.#tree.insert(key, prompt.tokens, image);
-    if (this.#tier)
-      this.#tier.save(image, { ...prompt, tokens: prompt.tokens.subarray(0, offset) });
-    else image.release();
-    this.#enforceLimit();
+    const length = passage.outsideMedia(offset);
+    const scheme = length > 0 && schemes.find((one) => one.canCapture(stack, row, length));
+    if (!scheme) return;
+    const end = this.#tier ? length : this.#tree.roomFor(scheme, prompt, length);
+    if (end === 0) return;
+    const chain = this.#capture(stack, row, scheme, prompt, end);
+    this.#tree.insert(chain);
+    if (this.#tier) this.#tier.save(chain);
+    else chain.release();
   }
 
-  /** What `restore` would find, changing nothing. A checkpoint pays at `matched`, if that is more. */
-  async match(cache: Cache, tokens: Tokens, options?: PromptOptions): Promise<PrefixMatch> {
-    const { stack, key, prompt, limit } = this.#request(cache, tokens, options);
-    const { matched, reusable } = this.#tree.lookUp(key, prompt.tokens, limit);
-    const stored = await this.#tier?.match(stack, prompt, limit);
-    return {
-      matched: Math.max(matched, stored?.matched ?? 0),
-      reusable: Math.max(reusable, stored?.reusable ?? 0),
-    };
+  /** What `restore` would find, changing nothing. */
+  async match(cache: Cache, tokens: Tokens, options?: LookUpOptions): Promise<PrefixMatch> {
+    return this.#match(this.#request(cache, tokens, options, ['signal']));
+  }
+
+  /**
+   * Where to `insert` while prefilling the rest of a prompt: ascending positions past the cache's
+   * offset. For full attention that is the prompt's end. Windows and recurrent state can go on only
+   * from a checkpoint, so they get one wherever a later prompt is likely to part from this one.
+   *
+   * @example
+   * ```ts
+   * await prefixes.restore(cache, tokens);
+   * for (const end of await prefixes.checkpoints(cache, tokens, { boundaries: [endOfQuestion] })) {
+   *   prefill(cache, tokens.slice(cache.offset, end));
+   *   await prefixes.insert(cache, tokens);
+   * }
+   * ```
+   */
+  async checkpoints(cache: Cache, tokens: Tokens, options?: CheckpointOptions): Promise<number[]> {
+    const request = this.#request(cache, tokens, options, ['signal', 'boundaries']);
+    const { schemes, prompt, limit, given } = request;
+    const { passage } = prompt;
+    const boundaries = checkShortList(
+      'boundaries',
+      given.boundaries ?? [],
+      MAX_BOUNDARIES,
+      (name, at) => check.index(name, at, passage.end + 1),
+    );
+    const { offset } = cache;
+    const [scheme] = schemes.filter(({ reach }) => reach >= passage.end);
+    if (!scheme.needsCheckpoints) return passage.end > offset ? [passage.end] : [];
+
+    const { matched, reusable } = await this.#match(request);
+    const fitting = scheme.longestWithin(this.maxBytes, limit);
+    const last = this.#tier ? limit : fitting;
+    const wanted = [matched, ...boundaries, fitting, last].map((at) =>
+      passage.outsideMedia(Math.min(at, last)),
+    );
+    const known = Math.max(offset, reusable);
+    return [...new Set(wanted)].filter((at) => at > known).sort((a, b) => a - b);
+  }
+
+  /**
+   * Forgets a prompt's state from a position on, in memory and in the store, so that it can be
+   * inserted anew. `cache` only gives the geometry. If the store fails, it rejects with `ERR_IO`.
+   */
+  async delete(cache: Cache, tokens: Tokens, options?: DeleteOptions): Promise<void> {
+    const { schemes, prompt, given } = this.#request(cache, tokens, options, ['from']);
+    const { passage } = prompt;
+    const { from: position = 0 } = given;
+    const from = passage.outsideMedia(check.index('from', position, passage.end + 1));
+    for (const scheme of schemes) this.#tree.delete(scheme, prompt, from);
+    await this.#tier?.delete(schemes, prompt, from);
+  }
+
+  /** Empties its memory. The store keeps its entries, and still gets those that wait for it. */
+  clear(): void {
+    assertLive(this);
+    this.#tree.clear();
   }
 
   /** Running totals, and what it holds now. */
@@ -168,73 +218,79 @@ export class PrefixCache extends Handle {
   /** Resolves when all that has been inserted is in the store, or has been dropped. `dispose` drops. */
   async flush(): Promise<void> {
     assertLive(this);
+    if (this.#expected.size > 0) await Promise.all(this.#expected);
     await this.#tier?.flush();
   }
 
-  #request(cache: Cache, tokens: unknown, options: unknown): Request {
-    const given = check.options('options', options, ['salt']).salt;
-    const salt = given === undefined ? undefined : check.string('salt', given);
-    const prompt = { namespace: this.namespace, salt, tokens: checkTokens(tokens) };
+  /** Checks what all calls have in common. `own` names the options of this one. */
+  #request(cache: Cache, tokens: unknown, options: unknown, own: readonly Option[]): Request {
+    const given = check.options('options', options, ['salt', 'media', ...own]);
+    const prompt = checkPrompt(this.namespace, tokens, given);
+    const signal = check.signal(given.signal);
     assertLive(this);
     const stack = stackOf(checkCache('cache', cache));
     this[LIFETIME].context.assertSame('cache', stack.context);
-    // A geometry has no NUL in it, so no two pairs give one key.
-    const key = salt === undefined ? stack.geometry : `${stack.geometry}\0${salt}`;
-    return { stack, prompt, key, limit: Math.min(prompt.tokens.length - 1, stack.bound) };
+    const most = Math.min(Math.max(0, prompt.passage.end - 1), stack.bound);
+    const limit = prompt.passage.outsideMedia(most);
+    return { stack, schemes: schemesOf(stack), prompt, limit, signal, given };
   }
 
-  /** Brings into the tree what the tier has beyond it. */
-  async #load({ stack, prompt, key, limit }: Request): Promise<void> {
-    if (!this.#tier) return;
-    const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
-    if (reusable >= limit) return;
-    const unpin = this.#tree.pin(path);
+  async #match({ schemes, prompt, limit, signal }: Request): Promise<PrefixMatch> {
+    const found = schemes.map((scheme) => this.#tree.match(scheme, prompt, limit));
+    found.push(...((await this.#tier?.match(schemes, prompt, limit, signal)) ?? []));
+    signal?.throwIfAborted();
+    return {
+      matched: Math.max(...found.map(({ matched }) => matched)),
+      reusable: Math.max(...found.map(({ reusable }) => reusable)),
+    };
+  }
+
+  #chainsOf({ schemes, prompt, limit }: Request): Chain[] {
+    return schemes.map((scheme) => this.#tree.chainOf(scheme, prompt, limit));
+  }
+
+  /** Restores the longest of what the tree has now and what a load has read. It ends the load. */
+  #restoreNow(request: Request, load?: Load): number {
+    const chains = this.#chainsOf(request);
+    load?.chains.forEach((loaded, i) => chains[i].absorb(loaded, request.limit));
+    load?.release();
+    const chain = longestOf(chains);
+    for (const other of chains) if (other !== chain) other.release();
     try {
-      const image = await this.#tier.load(stack, prompt, reusable, limit);
-      if (!image || stack.context.driver.closed) return;
-      if (!this.disposed) this.#tree.insert(key, prompt.tokens, image);
-      image.release();
+      const { reusable } = chain;
+      this.#tree.insert(chain);
+      chain.restoreTo(request.stack);
+      return reusable;
     } finally {
-      unpin();
+      chain.release();
     }
   }
 
-  #restoreFromTree({ stack, prompt, key, limit }: Request): number {
-    const { reusable, path } = this.#tree.lookUp(key, prompt.tokens, limit);
-    if (reusable === 0) {
-      for (const layer of stack.layers) layer.rewind([0]);
-      this.#totals.misses++;
-      return 0;
+  /** A row's first `end` tokens, as what the tree has of them and an image of the rest. */
+  #capture(stack: Stack, row: number, scheme: Scheme, prompt: Prompt, end: number): Chain {
+    for (;;) {
+      const { matched } = this.#tree.match(scheme, prompt, end);
+      // From the start of a page, so that the tree can move to that page.
+      const start = matched < end ? roundDown(matched, stack.context.pageTokens) : end;
+      const image = scheme.capture(stack, row, start, end);
+      const chain = this.#tree.chainOf(scheme, prompt, end);
+      if (chain.add(image)) return chain;
+      // Copying a contiguous row has evicted the tokens before the image.
+      chain.release();
     }
-    // A contiguous cache allocates as it restores, which may evict.
-    const unpin = this.#tree.pin(path);
-    try {
-      restoreChain(
-        stack.layers,
-        path.map((node) => node.image),
-        reusable,
-      );
-    } finally {
-      unpin();
-    }
-    this.#tree.touch(path);
-    this.#totals.hits++;
-    this.#totals.tokensReused += reusable;
-    return reusable;
-  }
-
-  #enforceLimit(): void {
-    while (!this.disposed && this.#tree.bytes > this.maxBytes && this.#tree.evictOne());
   }
 }
 
+type Option = keyof (CheckpointOptions & DeleteOptions & InsertOptions);
+
 interface Request {
   stack: Stack;
+  schemes: readonly Scheme[];
   prompt: Prompt;
-  /** Names the tree of the cache's geometry and the salt. */
-  key: string;
   /** The most tokens that may be reused. */
   limit: number;
+  signal: AbortSignal | undefined;
+  given: Partial<Record<Option, unknown>>;
 }
 
 /** Offers the tree's memory to the device until the result is released. */
@@ -249,8 +305,12 @@ function enlist({ pool }: Context, tree: PrefixTree, tier: StoreTier | undefined
   };
 }
 
-function assertSingleRow({ layers }: Stack): void {
+function assertRestorable(stack: Stack): void {
+  assertSingleRow(stack, '1 (use extractRow and mergeRows)');
+  stack.assertCan('restore a prefix');
+}
+
+function assertSingleRow({ layers }: Stack, what: string): void {
   const batch = layers.find(({ rows }) => rows.length > 1);
-  if (batch)
-    throw expected('the rows of cache', '1 (use extractRow and mergeRows)', batch.rows.length);
+  if (batch) throw expected('the rows of cache', what, batch.rows.length);
 }

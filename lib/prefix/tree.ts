@@ -1,54 +1,56 @@
 import type { Page } from '../memory/page';
 import type { Reclaimer } from '../memory/pool';
-import type { Image, LayerImage } from '../sequence/image';
+import { Image } from '../sequence/image';
+import { SharedImage } from '../sequence/shared-image';
+import { roundDown, roundUp } from '../util/numbers';
+import { Chain } from './chain';
+import type { Passage } from './passage';
+import type { PrefixMatch, Prompt } from './prompt';
+import type { Scheme } from './scheme';
 
-/** An edge of the tree with the node at its end. A root has no tokens and no image. */
+/** The most pages of a layer in one piece. Splitting an edge, or one eviction, costs no more. */
+const PIECE_PAGES = 64;
+
+/** The windows and recurrent states at a node's end. They age and are evicted apart from it. */
+interface Checkpoint {
+  readonly of: Node;
+  readonly shared: SharedImage;
+}
+
+/** An edge of the tree with the node at its end. */
 class Node {
-  /** By their first token. */
-  readonly children = new Map<number, Node>();
-  /** Its windows and recurrent states, which age and are evicted apart from its range. */
-  readonly checkpoint = { of: this as Node };
-  /** While above 0, a restore is relying on it. */
-  pins = 0;
+  /** By the label of their first position. */
+  readonly children = new Map<number | string, Node>();
+  checkpoint: Checkpoint | undefined;
 
   constructor(
+    readonly scheme: Scheme,
     public parent: Node | Root,
-    public tokens: Uint32Array,
-    public image: Image,
+    public passage: Passage,
+    /** Adjacent images, which have the edge's ranges. */
+    public pieces: SharedImage[],
   ) {}
+
+  get label(): number | string {
+    return this.passage.labelAt(this.passage.start);
+  }
+
+  /** Whether no prompt can go on from it, or from anywhere below it. */
+  get isUseless(): boolean {
+    return this.children.size === 0 && this.scheme.needsCheckpoints && !this.checkpoint;
+  }
 }
 
-/** The tree of one geometry and salt. */
+/** The tree of one scheme and salt. */
 interface Root {
   readonly key: string;
-  readonly children: Map<number, Node>;
+  readonly children: Node['children'];
 }
 
-/** Where a prompt runs in a tree. */
-export interface Lookup {
-  /** How many of its tokens the tree has. */
-  matched: number;
-  /** How many of those every layer can go on from. */
-  reusable: number;
-  /** The nodes that hold the reusable tokens. */
-  path: Node[];
-}
-
-const canResume = (image: Image, position: number): boolean =>
-  image.layers.every((layer) => !layer.isCheckpoint || layer.canResume(position));
-
-const windowsOf = (image: Image): LayerImage[] =>
-  image.layers.filter((layer) => layer.isCheckpoint);
-
-/** `[start, end)` of an image. Windows are of no use unless every layer has its own. */
-function slice(image: Image, start: number, end: number): Image {
-  const resumable = canResume(image, end);
-  return image.derive(start, end, (layer) =>
-    layer.isCheckpoint && !resumable ? layer.empty() : layer.slice(start, end),
-  );
-}
-
-/** Radix trees over tokens, whose edges hold images, with one least-recently-used order. */
+/**
+ * Radix trees over prompts, whose edges hold images, with one least-recently-used order. All that it
+ * holds can be evicted at any time: whoever relies on a path takes a `Chain` of it.
+ */
 export class PrefixTree implements Reclaimer {
   /** Of the pages that it holds, each counted once. */
   bytes = 0;
@@ -56,162 +58,246 @@ export class PrefixTree implements Reclaimer {
   evictions = 0;
   private readonly roots = new Map<string, Root>();
   /** Oldest first. A node always comes before its parent, so the first node is a leaf. */
-  private readonly byAge = new Set<Node | Node['checkpoint']>();
+  private readonly byAge = new Set<Node | Checkpoint>();
   private readonly holds = new Map<Page, number>();
 
-  lookUp(key: string, tokens: Uint32Array, limit: number): Lookup {
-    const { path, matched } = this.walk(key, tokens);
-    for (let node; (node = path.at(-1)); path.pop()) {
-      const reusable = Math.min(node.image.end, matched, limit);
-      if (reusable > node.image.start && canResume(node.image, reusable)) {
-        return { matched, reusable, path };
-      }
-    }
-    return { matched, reusable: 0, path };
+  constructor(private readonly maxBytes: number) {}
+
+  /** `reusable` is at most `limit`, which is not inside a medium. */
+  match(scheme: Scheme, prompt: Prompt, limit: number): PrefixMatch {
+    const { path, matched } = this.walk(prompt.passage, scheme.keyOf(prompt));
+    const end = Math.min(matched, limit);
+    if (!scheme.needsCheckpoints) return { matched, reusable: end };
+    return { matched, reusable: lastCheckpoint(path, end)?.of.passage.end ?? 0 };
   }
 
-  /** Adds what it lacks of `image`, which stays the caller's. It must have the tokens before that. */
-  insert(key: string, allTokens: Uint32Array, image: Image): void {
-    const tokens = allTokens.subarray(0, image.end);
-    const { path, matched } = this.walk(key, tokens);
-    const last = path.at(-1);
-    if (last && matched < last.image.end) path[path.length - 1] = this.split(last, matched);
-    for (const node of path) this.addCheckpoint(node, image);
-    if (matched < image.end) {
-      const parent = path.at(-1) ?? this.rootOf(key);
-      path.push(this.add(parent, tokens.slice(matched), slice(image, matched, image.end)));
-    }
-    this.touch(path);
+  /** What it has of a prompt's first `limit` tokens. The caller releases it. */
+  chainOf(scheme: Scheme, prompt: Prompt, limit: number): Chain {
+    const { path, matched } = this.walk(prompt.passage.slice(0, limit), scheme.keyOf(prompt));
+    const chain = new Chain(scheme, prompt);
+    for (const { pieces } of path) for (const piece of pieces) chain.addPiece(piece);
+    chain.cut(matched);
+    const checkpoint = lastCheckpoint(path, matched);
+    if (checkpoint) chain.addCheckpoint(checkpoint.shared);
+    return chain;
   }
 
-  /** Marks a path as just used, and the checkpoint at its end. */
-  touch(path: readonly Node[]): void {
-    const last = path.at(-1);
-    if (last && this.byAge.delete(last.checkpoint)) this.byAge.add(last.checkpoint);
-    for (const node of path.toReversed()) {
-      this.byAge.delete(node);
-      this.byAge.add(node);
-    }
+  /**
+   * How many of a prompt's first `length` tokens it would keep: the longest usable beginning that
+   * fits. A checkpoint that does not fit would only push out the earlier ones that do.
+   */
+  roomFor(scheme: Scheme, { passage }: Prompt, length: number): number {
+    const fitting = scheme.longestWithin(this.maxBytes, length);
+    return scheme.needsCheckpoints && fitting < length ? 0 : passage.outsideMedia(fitting);
   }
 
-  /** Keeps a path from eviction until the result is called. */
-  pin(path: readonly Node[]): () => void {
-    const last = path.at(-1) ?? { pins: 0 };
-    last.pins++;
-    return () => last.pins--;
+  /** Adds what it lacks of a chain's reusable tokens, and marks them as just used. */
+  insert(chain: Chain): void {
+    const { scheme, prompt, checkpoint } = chain;
+    const end = this.roomFor(scheme, prompt, chain.reusable);
+    if (end === 0) return;
+    const key = scheme.keyOf(prompt);
+    const { path, matched } = this.walk(prompt.passage.slice(0, end), key);
+    let last = path.at(-1);
+    if (last && matched < last.passage.end && (matched < end || checkpoint)) {
+      last = path[path.length - 1] = this.split(last, matched);
+    }
+    if (!last || matched < end) {
+      this.joinPages(path, chain, matched);
+      const passage = prompt.passage.slice(matched, end).copy();
+      const parent = last ?? this.rootOf(key);
+      last = this.add(new Node(scheme, parent, passage, this.piecesOf(chain, matched, end)));
+      path.push(last);
+    }
+    if (checkpoint) last.checkpoint ??= { of: last, shared: this.hold(checkpoint.retain()) };
+    for (const entry of [last.checkpoint, ...path.reverse()]) if (entry) this.touch(entry);
+    while (this.bytes > this.maxBytes) this.evict(this.bytes - this.maxBytes);
+  }
+
+  /** Forgets a prompt's state from a position on, with all that follows from it. */
+  delete(scheme: Scheme, prompt: Prompt, from: number): void {
+    const { path, matched } = this.walk(prompt.passage, scheme.keyOf(prompt));
+    const node = matched > from && path.find(({ passage }) => passage.end > from);
+    if (node) this.cut(node, from);
   }
 
   evictOne(): boolean {
-    for (const entry of this.byAge) {
-      const node = entry instanceof Node ? entry : entry.of;
-      if (node.pins > 0 || (entry === node && node.children.size > 0)) continue;
-      if (node.children.size > 0) this.dropCheckpoint(node);
-      else this.prune(node);
-      this.evictions++;
-      return true;
-    }
-    return false;
+    if (this.entries === 0) return false;
+    this.evict(Infinity);
+    return true;
   }
 
   clear(): void {
-    for (const entry of this.byAge) if (entry instanceof Node) entry.image.release();
-    this.byAge.clear();
+    for (const root of this.roots.values()) this.removeChildren(root);
     this.roots.clear();
-    this.holds.clear();
-    this.bytes = this.entries = 0;
   }
 
-  /** The nodes that `tokens` enter; they may leave the last of them before its end. */
-  private walk(key: string, tokens: Uint32Array): { path: Node[]; matched: number } {
+  /** The nodes that a passage from 0 enters. It may leave the last of them before its end. */
+  private walk(passage: Passage, key: string): { path: Node[]; matched: number } {
     const path: Node[] = [];
     let matched = 0;
-    let node = this.roots.get(key)?.children.get(tokens[0]);
-    while (node) {
+    for (let above: Node | Root | undefined = this.roots.get(key); matched < passage.end;) {
+      const node: Node | undefined = above?.children.get(passage.labelAt(matched));
+      if (!node) break;
       path.push(node);
-      const edge = node.tokens;
-      let same = 0;
-      const most = Math.min(edge.length, tokens.length - matched);
-      while (same < most && edge[same] === tokens[matched + same]) same++;
-      matched += same;
-      node = same === edge.length ? node.children.get(tokens[matched]) : undefined;
+      matched = node.passage.sharedEnd(passage);
+      above = matched === node.passage.end ? node : undefined;
     }
     return { path, matched };
   }
 
   private rootOf(key: string): Root {
-    const root = this.roots.get(key) ?? { key, children: new Map<number, Node>() };
+    const root = this.roots.get(key) ?? { key, children: new Map() };
     this.roots.set(key, root);
     return root;
   }
 
-  private add(parent: Node | Root, tokens: Uint32Array, image: Image): Node {
-    const node = new Node(parent, tokens, image);
-    parent.children.set(tokens[0], node);
-    this.count(image.layers, 1);
-    if (windowsOf(image).some(({ rows }) => rows.length > 0)) this.byAge.add(node.checkpoint);
+  private touch(entry: Node | Checkpoint): void {
+    this.byAge.delete(entry);
+    this.byAge.add(entry);
+  }
+
+  private add(node: Node): Node {
+    node.parent.children.set(node.label, node);
     this.entries++;
     return node;
   }
 
-  /** Puts a new node above `node`, and returns it. `node` keeps its end, its age and its pins. */
+  private piecesOf(chain: Chain, from: number, to: number): SharedImage[] {
+    const span = PIECE_PAGES * chain.scheme.bare.context.pageTokens;
+    const pieces: SharedImage[] = [];
+    for (let start = from, end; start < to; start = end) {
+      end = Math.min(to, roundUp(start + 1, span));
+      pieces.push(this.hold(new SharedImage(chain.ranges(start, end))));
+    }
+    return pieces;
+  }
+
+  /**
+   * A cache that went on from the middle of a page has made a copy of it. The path moves to that
+   * copy too, or a conversation would hold one half-filled page for each of its turns.
+   */
+  private joinPages(path: readonly Node[], chain: Chain, position: number): void {
+    const pageStart = roundDown(position, chain.scheme.bare.context.pageTokens);
+    const [ranges] = chain.imagesOver(position, position + 1);
+    const onMove = (from: Page, to: Page): void => {
+      this.count(to, 1);
+      this.count(from, -1);
+    };
+    for (let i = path.length - 1; i >= 0 && path[i].passage.end > pageStart; i--) {
+      const { pieces, checkpoint } = path[i];
+      pieces[pieces.length - 1].moveTail(ranges, position, onMove);
+      if (chain.checkpoint) checkpoint?.shared.moveTail(chain.checkpoint.image, position, onMove);
+    }
+  }
+
+  /** Puts a new node above `node`, and returns it. `node` keeps its end and its age. */
   private split(node: Node, at: number): Node {
-    const { image, tokens, parent } = node;
-    const cut = at - image.start;
-    const upper = this.add(parent, tokens.slice(0, cut), slice(image, image.start, at));
+    const { scheme, parent, passage } = node;
+    const after = this.splitPieces(node, at);
+    const upper = this.add(
+      new Node(scheme, parent, passage.slice(passage.start, at).copy(), node.pieces),
+    );
     node.parent = upper;
-    node.tokens = tokens.slice(cut);
-    node.image = slice(image, at, image.end);
-    upper.children.set(node.tokens[0], node);
-    this.count(node.image.layers, 1);
-    this.drop(image.layers);
+    node.passage = passage.slice(at, passage.end).copy();
+    node.pieces = after;
+    upper.children.set(node.label, node);
     return upper;
   }
 
-  private addCheckpoint(node: Node, source: Image): void {
-    const { start, end, layers } = node.image;
-    if (canResume(node.image, end) || !canResume(source, end)) return;
-    layers.forEach((layer, i) => {
-      if (layer.isCheckpoint) layers[i] = source.layers[i].slice(start, end);
-    });
-    this.count(windowsOf(node.image), 1);
-    this.byAge.add(node.checkpoint);
+  /** Leaves a node the pieces before `at`, and gives the others. */
+  private splitPieces({ pieces }: Node, at: number): SharedImage[] {
+    const after = pieces.splice(pieces.findIndex(({ image }) => image.end > at));
+    const [piece] = after;
+    const { image } = piece;
+    if (image.start === at) return after;
+    pieces.push(this.hold(new SharedImage(Image.rangesOf([image], image.start, at))));
+    after[0] = this.hold(new SharedImage(Image.rangesOf([image], at, image.end)));
+    this.drop(piece);
+    return after;
   }
 
-  private dropCheckpoint(node: Node): void {
-    this.drop(windowsOf(node.image));
-    this.byAge.delete(node.checkpoint);
+  /** Gives up the oldest checkpoint, or the end of the oldest leaf: `bytes`, or at most a piece. */
+  private evict(bytes: number): void {
+    const [oldest] = this.byAge;
+    this.evictions++;
+    if (oldest instanceof Node) {
+      const { scheme, passage, pieces } = oldest;
+      const fitting = scheme.longestWithin(scheme.bytesAt(passage.end) - bytes, passage.end);
+      this.cut(
+        oldest,
+        passage.outsideMedia(Math.max(fitting, pieces[pieces.length - 1].image.start)),
+      );
+    } else {
+      this.dropCheckpoint(oldest.of);
+      this.prune(oldest.of);
+    }
   }
 
-  /** Removes a leaf, and the nodes above it that this leaves with nothing to restore. */
-  private prune(leaf: Node): void {
-    let node: Node | Root = leaf;
-    do {
-      this.drop(node.image.layers);
-      this.byAge.delete(node);
-      this.byAge.delete(node.checkpoint);
-      this.entries--;
-      node.parent.children.delete(node.tokens[0]);
-      node = node.parent;
-    } while (node instanceof Node && isUseless(node));
+  /** Removes all that a node has from `at` on, and all below it. */
+  private cut(node: Node, at: number): void {
+    this.removeChildren(node);
+    if (at === node.passage.start) {
+      this.remove(node);
+      return this.prune(node.parent);
+    }
+    this.dropCheckpoint(node);
+    for (const piece of this.splitPieces(node, at)) this.drop(piece);
+    node.passage = node.passage.slice(node.passage.start, at);
+    this.prune(node);
+  }
+
+  /** Removes a node if it is useless, and so on upward. */
+  private prune(from: Node | Root): void {
+    let node = from;
+    for (; node instanceof Node && node.isUseless; node = node.parent) this.remove(node);
     if (!(node instanceof Node) && node.children.size === 0) this.roots.delete(node.key);
   }
 
-  private drop(layers: readonly LayerImage[]): void {
-    this.count(layers, -1);
-    for (const layer of layers) layer.release();
+  private removeChildren({ children }: Node | Root): void {
+    const doomed = [...children.values()];
+    for (let node; (node = doomed.pop());) {
+      for (const child of node.children.values()) doomed.push(child);
+      this.remove(node);
+    }
   }
 
-  private count(layers: readonly LayerImage[], change: 1 | -1): void {
-    for (const page of layers.flatMap((layer) => layer.pages())) {
-      const before = this.holds.get(page) ?? 0;
-      const after = before + change;
-      if (after > 0) this.holds.set(page, after);
-      else this.holds.delete(page);
-      if (before === 0 || after === 0) this.bytes += change * page.shape.bytes;
-    }
+  private remove(node: Node): void {
+    this.dropCheckpoint(node);
+    for (const piece of node.pieces) this.drop(piece);
+    node.parent.children.delete(node.label);
+    this.byAge.delete(node);
+    this.entries--;
+  }
+
+  private dropCheckpoint(node: Node): void {
+    if (!node.checkpoint) return;
+    this.drop(node.checkpoint.shared);
+    this.byAge.delete(node.checkpoint);
+    node.checkpoint = undefined;
+  }
+
+  /** Takes over a share of an image. */
+  private hold(shared: SharedImage): SharedImage {
+    for (const page of shared.image.pages()) this.count(page, 1);
+    return shared;
+  }
+
+  private drop(shared: SharedImage): void {
+    for (const page of shared.image.pages()) this.count(page, -1);
+    shared.release();
+  }
+
+  private count(page: Page, change: 1 | -1): void {
+    const before = this.holds.get(page) ?? 0;
+    const after = before + change;
+    if (after > 0) this.holds.set(page, after);
+    else this.holds.delete(page);
+    if (before === 0 || after === 0) this.bytes += change * page.shape.bytes;
   }
 }
 
-function isUseless({ children, pins, image }: Node): boolean {
-  return children.size === 0 && pins === 0 && !canResume(image, image.end);
+/** The last checkpoint along a path that lies at `end` or before. */
+function lastCheckpoint(path: readonly Node[], end: number): Checkpoint | undefined {
+  return path.findLast(({ checkpoint, passage }) => checkpoint && passage.end <= end)?.checkpoint;
 }

@@ -1,10 +1,12 @@
 // Immutable ranges of layers: what snapshots, the prefix tree and files are made of.
 
 import type { Context, Resource } from '../device/context';
-import type { Page } from '../memory/page';
+import type { Page, Range } from '../memory/page';
 import type { PageSupply } from '../memory/supply';
 import { Transaction } from '../memory/transaction';
+import { roundDown } from '../util/numbers';
 import { PagedRow } from './paged-row';
+import { FullRetention } from './retention';
 import { rangesOf, type Row, type RowRange } from './row';
 import type { LayerSpec } from './spec';
 
@@ -48,15 +50,25 @@ export class LayerImage {
     this.rows.push(row);
   }
 
-  /** Starts over with one empty row, for an upload to fill. */
-  beginUpload(): void {
-    this.release();
-    Transaction.run((tx) => this.planRanges([], 0, 0, tx));
+  /** A new image with one empty row, for an upload to fill. */
+  beginUpload(): LayerImage {
+    return this.made([], 0);
   }
 
   /** Keeps of what was uploaded only what is needed to go on from `end`. */
-  endUpload(end: number): void {
-    this.rows[0].moveTo(end, this.spec.retention.oldestNeededAt(end));
+  endUpload(end: number): this {
+    this.rows.at(0)?.moveTo(end, this.spec.retention.oldestNeededAt(end));
+    return this;
+  }
+
+  /** What its one row has in `[start, end)`, to be read. */
+  excerpt(start: number, end: number): LayerImage {
+    return this.made([{ row: this.rows[0], start, end }], end);
+  }
+
+  /** A new image of the ranges that layer `index` of a chain has in `[start, end)`. */
+  joined(chain: readonly Image[], index: number, start: number, end: number): LayerImage {
+    return this.made(chainRanges(chain, index, start, end), end);
   }
 
   /** `[start, end)` of its one row. Bare if that needs a window that it does not have. */
@@ -71,9 +83,42 @@ export class LayerImage {
     return this.rows.length > 0 && this.spec.retention.canResume(this.rows[0], position);
   }
 
-  /** Its pages, each as often as an extent lies on it. */
-  pages(): Page[] {
-    return this.rows.flatMap((row) => row.extents.map((extent) => extent.page));
+  /** The pages that a row needs in order to go on from `length`, in bytes. */
+  bytesAt(length: number): number {
+    const { slots, bytes } = this.supply.shape;
+    const pagesOf = ({ start, end }: Range): number =>
+      Math.ceil(end / slots) - Math.floor(start / slots);
+    return this.spec.retention
+      .neededAt(length)
+      .reduce((sum, range) => sum + pagesOf(range) * bytes, 0);
+  }
+
+  /**
+   * Its row ends at `position` or before, and that of `source` goes on from there. Where the page
+   * that `source` has at `position` holds this row's last tokens too, the row moves to that page.
+   * `onMove` is told of each extent, while it has a reference to both.
+   */
+  moveTail(source: LayerImage, position: number, onMove: (from: Page, to: Page) => void): void {
+    const pageStart = roundDown(position, this.supply.shape.slots);
+    const next = source.rows
+      .at(0)
+      ?.extentsIn(pageStart, position + 1)
+      .at(-1);
+    const extents = this.rows.at(0)?.extents;
+    if (!next || !extents) return;
+    for (let i = extents.length - 1; i >= 0 && extents[i].start >= next.start; i--) {
+      const { page, slot, start, end } = extents[i];
+      if (page === next.page || end > next.end) continue;
+      extents[i] = { page: next.page, slot, start, end };
+      next.page.retain();
+      onMove(page, next.page);
+      this.supply.drop(page);
+    }
+  }
+
+  /** An empty image that keeps ranges, as suits a window that has not wrapped. */
+  inRanges(): LayerImage {
+    return new LayerImage({ ...this.spec, retention: new FullRetention() }, this.supply);
   }
 
   empty(): LayerImage {
@@ -84,9 +129,16 @@ export class LayerImage {
     for (const row of this.rows.splice(0)) row.release();
   }
 
+  private made(ranges: readonly RowRange[], length: number): LayerImage {
+    const image = this.empty();
+    Transaction.run((tx) => image.planRanges(ranges, length, 0, tx));
+    return image;
+  }
+
   private planRow(row: Row, start: number, end: number, tx: Transaction): void {
     const { retention } = this.spec;
-    const oldest = end <= retention.sinks ? 0 : Math.max(retention.oldestNeededAt(end), row.floor);
+    const forgets = this.isCheckpoint && end > retention.sinks;
+    const oldest = forgets ? Math.max(retention.oldestNeededAt(end), row.floor) : 0;
     const kept = retention.sinksAnd(oldest, end, this.isCheckpoint ? 0 : start);
     this.planRanges(rangesOf(row, kept), end, oldest, tx);
   }
@@ -109,8 +161,16 @@ export class Image implements Resource {
 
   /** Of every page that it holds, whole. */
   get byteLength(): number {
-    const pages = new Set(this.layers.flatMap((layer) => layer.pages()));
-    return [...pages].reduce((sum, page) => sum + page.shape.bytes, 0);
+    return [...new Set(this.pages())].reduce((sum, page) => sum + page.shape.bytes, 0);
+  }
+
+  /** Its pages, each as often as an extent lies on it. */
+  pages(): Page[] {
+    const pages: Page[] = [];
+    for (const { rows } of this.layers) {
+      for (const { extents } of rows) for (const { page } of extents) pages.push(page);
+    }
+    return pages;
   }
 
   /** `[start, end)`, with each layer's share made by `part`. It leaves this image as it is. */
@@ -122,15 +182,30 @@ export class Image implements Resource {
     return new Image(this.context, this.geometry, start, end, this.layers.map(part));
   }
 
-  /** Adjacent one-row images as one, with the windows of the last. It leaves them as they are. */
+  /** Hands its layers over to two images: one of its ranges, and one of its checkpoint. */
+  separate(): [Image, Image] {
+    const { start, end } = this;
+    return [
+      this.derive(start, end, (layer) => (layer.isCheckpoint ? layer.empty() : layer)),
+      this.derive(end, end, (layer) => (layer.isCheckpoint ? layer : layer.empty())),
+    ];
+  }
+
+  /** A chain as one image, with the windows of its last. It leaves the chain as it is. */
   static concat(chain: readonly Image[]): Image {
-    const last = chain[chain.length - 1];
-    return last.derive(chain[0].start, last.end, (layer, i) => {
-      if (layer.isCheckpoint) return layer.slice(last.start, last.end);
-      const joined = layer.empty();
-      Transaction.run((tx) => joined.planRanges(chainRanges(chain, i, last.end), last.end, 0, tx));
-      return joined;
-    });
+    const [{ start }, last] = [chain[0], chain[chain.length - 1]];
+    return last.derive(start, last.end, (layer, i) =>
+      layer.isCheckpoint
+        ? layer.slice(last.start, last.end)
+        : layer.joined(chain, i, start, last.end),
+    );
+  }
+
+  /** The ranges that a chain has in `[start, end)`, with no checkpoint. */
+  static rangesOf(chain: readonly Image[], start: number, end: number): Image {
+    return chain[0].derive(start, end, (layer, i) =>
+      layer.isCheckpoint ? layer.empty() : layer.joined(chain, i, start, end),
+    );
   }
 
   release(): void {
@@ -138,11 +213,21 @@ export class Image implements Resource {
   }
 }
 
-/** What one layer has in each of adjacent one-row images, up to `target`. */
-export function chainRanges(chain: readonly Image[], layer: number, target: number): RowRange[] {
-  return chain.map(({ start, end, layers }) => ({
-    row: layers[layer].rows[0],
-    start,
-    end: Math.min(end, target),
-  }));
+/**
+ * What one layer of a chain has in `[from, to)`. A chain is a list of one-row images with no gap,
+ * each of which counts up to the start of the next.
+ */
+export function chainRanges(
+  chain: readonly Image[],
+  layer: number,
+  from: number,
+  to: number,
+): RowRange[] {
+  const ranges: RowRange[] = [];
+  chain.forEach((image, i) => {
+    const start = Math.max(image.start, from);
+    const end = Math.min(chain.at(i + 1)?.start ?? image.end, to);
+    if (start < end) ranges.push({ row: image.layers[layer].rows[0], start, end });
+  });
+  return ranges;
 }

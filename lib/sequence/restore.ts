@@ -44,13 +44,12 @@ function contentsAt(
   target: number,
 ): Contents | null {
   const row = layer.rows.at(0);
-  if (layer.spec.retention.needsCheckpoints) {
-    return windowAt(chain[chain.length - 1], index, row, target);
-  }
+  const last = chain[chain.length - 1];
+  if (last.layers[index].isCheckpoint) return windowAt(last, index, row, target);
   const { start } = chain[0];
   if (start > (row?.length ?? 0)) return null;
   const kept = row && start > 0 ? [{ row, start: 0, end: start }] : [];
-  return { ranges: [...kept, ...chainRanges(chain, index, target)], oldest: 0 };
+  return { ranges: [...kept, ...chainRanges(chain, index, start, target)], oldest: 0 };
 }
 
 /**

@@ -81,49 +81,78 @@ export async function download(
   await driver.downloadAsync(rawBytes(byteRangesOf(layers, ranges), target));
 }
 
-/**
- * Fills rows that nobody else knows yet, and calls `onLoaded` as each parcel is in place. `read` is
- * called in order, as `overlapped` calls its work. If it gives a reason in place of bytes,
- * the upload ends there, and gives that reason.
- *
- * Memory is taken as the bytes arrive: a range of the first plane adds its positions to the row, so
- * those have to come first, and in order.
- */
-export async function upload<B extends Parcel, Reason extends string = never>(
+/** The steps that each parcel of an upload goes through. */
+export interface UploadSteps<B, Reason> {
+  /**
+   * Called in order, as `overlapped` calls its work. If it gives a reason in place of bytes, the
+   * upload ends there, and gives that reason.
+   */
+  read: (parcel: B) => Promise<Uint8Array | Reason>;
+  /** Takes the memory for a parcel whose bytes have arrived, and gives the rows that have it. */
+  place: (parcel: B) => Layers;
+  /** Called as each parcel is in place. */
+  onLoaded: (parcel: B, bytes: Uint8Array) => void;
+}
+
+/** Fills rows that nobody else knows yet. */
+export async function uploadTo<B extends Parcel, Reason extends string = never>(
   { driver }: Context,
-  layers: Layers,
   parcels: Iterable<B>,
-  read: (parcel: B) => Promise<Uint8Array | Reason>,
-  onLoaded: (parcel: B, bytes: Uint8Array) => void,
+  { read, place, onLoaded }: UploadSteps<B, Reason>,
 ): Promise<Reason | undefined> {
   const pause = pacer();
   // Parcels get their pages one after another, which also leaves the event loop a core.
-  const prepare = async (parcel: B, before: typeof last): Promise<Uint8Array | Reason> => {
+  const prepare = async (parcel: B, before: typeof last): Promise<Placed | Reason> => {
     const bytes = await read(parcel);
-    const reason = [await before, bytes].find((result) => typeof result === 'string');
-    if (reason) return reason;
-    driver.assertUsable();
-    addPositions(layers, parcel.ranges);
-    await driver.prefault(byteRangesOf(layers, parcel.ranges));
-    return bytes;
-  };
-  let last: Promise<Uint8Array | Reason> | undefined;
-  for await (const [parcel, bytes] of overlapped(parcels, (next) => (last = prepare(next, last)))) {
+    const earlier = await before;
+    if (typeof earlier === 'string') return earlier;
     if (typeof bytes === 'string') return bytes;
     driver.assertUsable();
-    if (parcel.bytes > 0)
-      await driver.uploadAsync(rawBytes(byteRangesOf(layers, parcel.ranges), bytes));
-    onLoaded(parcel, bytes);
+    const targets = byteRangesOf(place(parcel), parcel.ranges);
+    await driver.prefault(targets);
+    return { bytes, targets };
+  };
+  let last: Promise<Placed | Reason> | undefined;
+  for await (const [parcel, placed] of overlapped(
+    parcels,
+    (next) => (last = prepare(next, last)),
+  )) {
+    if (typeof placed === 'string') return placed;
+    driver.assertUsable();
+    if (parcel.bytes > 0) await driver.uploadAsync(rawBytes(placed.targets, placed.bytes));
+    onLoaded(parcel, placed.bytes);
     await pause();
   }
   return undefined;
 }
 
-function addPositions(layers: Layers, ranges: readonly PlaneRange[]): void {
+/** `uploadTo`, with the same rows for all parcels. */
+export function upload<B extends Parcel, Reason extends string = never>(
+  context: Context,
+  layers: Layers,
+  parcels: Iterable<B>,
+  read: UploadSteps<B, Reason>['read'],
+  onLoaded: UploadSteps<B, Reason>['onLoaded'],
+): Promise<Reason | undefined> {
+  const place = ({ ranges }: B): Layers => addPositions(layers, ranges);
+  return uploadTo(context, parcels, { read, place, onLoaded });
+}
+
+interface Placed {
+  readonly bytes: Uint8Array;
+  readonly targets: ByteRange[];
+}
+
+/**
+ * Gives rows the pages for an upload of `ranges`. A range of the first plane adds its positions to
+ * the row, so those have to come first, and in order.
+ */
+export function addPositions(layers: Layers, ranges: readonly PlaneRange[]): Layers {
   for (const range of ranges) {
     if (range.plane > 0) continue;
     Transaction.run((tx) => layers[range.layer].rows[range.row].planAppend([range], 0, 0, tx));
   }
+  return layers;
 }
 
 /** Releases what was held across an await, unless its device has gone meanwhile. */

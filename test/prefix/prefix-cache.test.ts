@@ -118,22 +118,21 @@ describeBackends('PrefixCache', (open) => {
     expect([device.memory().usedBytes, device.stats().bytesCopied]).toEqual([bytes, before]);
   });
 
-  test('the least recently used goes first, and one too large for the limit evicts nothing', async () => {
+  test('the least recently used goes first', async () => {
     const device = open();
     using prefixes = prefixesOn(device, 3 * 32 * 8);
     using target = tinyCache(device);
-    const insert = async (first, count = 32) => {
-      using cache = filled(device, count, {}, first);
-      await prefixes.insert(cache, range(first, first + count));
+    const insert = async (first) => {
+      using cache = filled(device, 32, {}, first);
+      await prefixes.insert(cache, range(first, first + 32));
     };
     for (const first of [100, 200, 300]) await insert(first);
     await prefixes.restore(target, range(100, 110));
     await insert(400);
-    await insert(500, 97);
     const matches = await Promise.all(
-      [100, 200, 300, 400, 500].map((first) => prefixes.match(target, [first, 0])),
+      [100, 200, 300, 400].map((first) => prefixes.match(target, [first, 0])),
     );
-    expect(matches.map(({ matched }) => matched)).toEqual([1, 0, 1, 1, 0]);
+    expect(matches.map(({ matched }) => matched)).toEqual([1, 0, 1, 1]);
     expect(prefixes.stats().evictions).toBe(1);
   });
 

@@ -1,10 +1,10 @@
 // Where a prompt's state lies in a store. See docs/formats.md.
 
 import { createHash } from 'node:crypto';
-import type { LayerSpec } from '../../sequence/spec';
 import { type Parcel, parcelsOf, type PlaneRange, planeRangesOf } from '../../sequence/transfer';
+import type { Medium, Passage } from '../passage';
 import type { Prompt } from '../prompt';
-import { STORE_VERSION } from './entry';
+import type { Scheme } from '../scheme';
 
 export const CHUNK_TOKENS = 64;
 const PART_BYTES = 4 * 2 ** 20;
@@ -13,100 +13,160 @@ const PART_BYTES = 4 * 2 ** 20;
 export const lastChunkOf = (length: number): number => Math.floor((length - 1) / CHUNK_TOKENS);
 
 /** One entry's share of a chunk or checkpoint. */
-export interface Part extends Parcel {
+export interface Part extends Readonly<Parcel> {
   readonly key: string;
 }
 
-/**
- * The keys of one prompt. A prefix is named by the SHA-256 of its last chunk's tokens after the name
- * of all chunks before. A chunk or checkpoint counts as present once its part 0 is.
- */
+/** The places of one prompt's chunks, in one scheme. */
 export class Addresses {
-  readonly tokens: Uint32Array;
-  readonly needsCheckpoints: boolean;
-  /** The names of the prefixes of 0, 1, 2, … whole chunks, as far as they have been needed. */
-  private readonly chain: Buffer[];
+  /** As much of the prompt as the scheme reaches. */
+  readonly passage: Passage;
+  /** As far as they have been needed. */
+  private readonly places: Place[];
 
   constructor(
-    private readonly specs: readonly LayerSpec[],
-    geometry: string,
-    { namespace, salt, tokens }: Prompt,
+    readonly scheme: Scheme,
+    { namespace, salt, passage }: Prompt,
+    length = passage.end,
   ) {
-    const identity = JSON.stringify(['metal-kv', STORE_VERSION, namespace, geometry, salt ?? null]);
-    this.chain = [createHash('sha256').update(identity).digest()];
-    this.tokens = tokens;
-    this.needsCheckpoints = specs.some(({ retention }) => retention.needsCheckpoints);
+    const { bare, reach } = scheme;
+    this.passage = passage.slice(0, Math.min(length, reach));
+    const model = [namespace, bare.geometry, salt ?? null];
+    const identity =
+      reach === Infinity ? ['metal-kv', 1, ...model] : ['metal-kv', 2, ...model, reach];
+    const name = createHash('sha256').update(JSON.stringify(identity)).digest();
+    this.places = [new Place(new Packing(scheme), name, this.passage.slice(0, CHUNK_TOKENS))];
   }
 
-  /** The prompt's own tokens of a chunk. The last chunk may be short. */
-  tokensOf(chunk: number): Uint32Array {
-    return this.tokens.subarray(chunk * CHUNK_TOKENS, (chunk + 1) * CHUNK_TOKENS);
+  at(chunk: number): Place {
+    const { places, passage } = this;
+    while (places.length <= chunk) {
+      const start = places.length * CHUNK_TOKENS;
+      const last = places[places.length - 1];
+      places.push(last.after(last.own, passage.slice(start, start + CHUNK_TOKENS)));
+    }
+    return places[chunk];
   }
 
-  /** Of a chunk with those tokens, after this prompt's earlier chunks. */
-  chunkKey(chunk: number, tokens = this.tokensOf(chunk)): string {
-    return `${this.nameOf(chunk, tokens)}-chunk-0`;
+  /** The place of the last token before `position`, and the prompt's passage there up to it. */
+  endingAt(position: number): { place: Place; ending: Passage } {
+    const place = this.at(lastChunkOf(position));
+    return { place, ending: place.own.slice(place.own.start, position) };
+  }
+}
+
+/**
+ * Where the chunks lie that follow one prefix of whole chunks. Each is named by a hash of its passage
+ * after the name of that prefix. A chunk or checkpoint counts as present once its part 0 is.
+ */
+export class Place {
+  constructor(
+    private readonly packing: Packing,
+    private readonly name: Buffer,
+    /** What the prompt has here. It may be short of a chunk, or empty. */
+    readonly own: Passage,
+  ) {}
+
+  /** Lists the passages that stored prompts have here. */
+  get branchesKey(): string {
+    return `${this.name.toString('hex')}-branches`;
   }
 
-  /** The full-attention layers' tokens. Without such layers it is one empty part. */
-  chunkParts(chunk: number, tokens = this.tokensOf(chunk)): Part[] {
-    const range = { start: chunk * CHUNK_TOKENS, end: chunk * CHUNK_TOKENS + tokens.length };
-    const ranges = this.specs.flatMap((spec, layer) =>
-      spec.retention.needsCheckpoints ? [] : planeRangesOf(spec, layer, [[range]]),
-    );
-    return partsOf(`${this.nameOf(chunk, tokens)}-chunk`, ranges);
+  /** Present if one of those prompts has a checkpoint here. */
+  get markKey(): string {
+    return `${this.name.toString('hex')}-mark`;
   }
 
-  checkpointKey(position: number): string {
-    return `${this.nameAt(position)}-state-0`;
+  /** The place after a whole `chunk`, where the prompt goes on with `own`. */
+  after(chunk: Passage, own: Passage): Place {
+    return new Place(this.packing, this.nameOf(chunk), own);
   }
 
-  /** The windows and recurrent states at a position. */
-  checkpointParts(position: number): Part[] {
-    const ranges = this.specs.flatMap((spec, layer) =>
-      spec.retention.needsCheckpoints
-        ? planeRangesOf(spec, layer, [spec.retention.neededAt(position)])
+  chunkKey(chunk: Passage): string {
+    return `${this.stemOf(chunk, 'chunk')}-0`;
+  }
+
+  /** Its ranges. If the scheme has none, it is one empty part. */
+  chunkParts(chunk: Passage): Part[] {
+    const stem = this.stemOf(chunk, 'chunk');
+    return this.packing.ofChunk(chunk.tokens.length).map(({ ranges, bytes }, index) => ({
+      key: `${stem}-${index}`,
+      bytes,
+      // Most parts of a long prompt are only asked about, and never moved.
+      get ranges() {
+        return ranges.map((range) => shifted(range, chunk.start));
+      },
+    }));
+  }
+
+  /** Of the checkpoint at the end of `ending`. */
+  checkpointKey(ending: Passage): string {
+    return `${this.stemOf(ending, 'state')}-0`;
+  }
+
+  checkpointParts(ending: Passage): Part[] {
+    const stem = this.stemOf(ending, 'state');
+    const parcels = this.packing.ofCheckpoint(ending.end);
+    return parcels.map((parcel, index) => ({ ...parcel, key: `${stem}-${index}` }));
+  }
+
+  private stemOf(passage: Passage, kind: 'chunk' | 'state'): string {
+    return `${this.nameOf(passage).toString('hex')}-${kind}`;
+  }
+
+  private nameOf({ tokens, media }: Passage): Buffer {
+    const hash = createHash('sha256').update(this.name).update(tokens);
+    for (const medium of media) hash.update(wordsOf(medium));
+    // This byte makes the length odd, so that no tokens can pass for media.
+    if (media.length > 0) hash.update(Uint8Array.of(media.length));
+    return hash.digest();
+  }
+}
+
+export const MEDIUM_WORDS = 10;
+
+/** Its start, its end and its digest. */
+export function wordsOf({ start, end, digest }: Medium): Uint32Array {
+  const words = new Uint32Array(MEDIUM_WORDS);
+  words.set([start, end]);
+  Buffer.from(words.buffer, 8).write(digest, 'hex');
+  return words;
+}
+
+export function mediumOf(words: Uint32Array): Medium {
+  const digest = Buffer.from(words.slice(2).buffer).toString('hex');
+  return { start: words[0], end: words[1], digest };
+}
+
+/** How a scheme's layers are cut into parts. */
+class Packing {
+  private readonly chunks = new Map<number, Parcel[]>();
+
+  constructor(private readonly scheme: Scheme) {}
+
+  /** For a chunk of that many tokens at position 0. */
+  ofChunk(tokens: number): Parcel[] {
+    const parcels = this.chunks.get(tokens) ?? this.pack(false, tokens);
+    this.chunks.set(tokens, parcels);
+    return parcels;
+  }
+
+  ofCheckpoint(position: number): Parcel[] {
+    return this.pack(true, position);
+  }
+
+  private pack(checkpoint: boolean, length: number): Parcel[] {
+    const ranges = this.scheme.bare.layers.flatMap(({ spec, isCheckpoint }, layer) =>
+      isCheckpoint === checkpoint
+        ? planeRangesOf(spec, layer, [spec.retention.neededAt(length)])
         : [],
     );
-    return partsOf(`${this.nameAt(position)}-state`, ranges);
-  }
-
-  /** Lists the tokens that stored prompts have in that chunk, after the same earlier ones. */
-  branchesKey(chunk: number): string {
-    return `${this.nameBefore(chunk).toString('hex')}-branches`;
-  }
-
-  /** Present if one of those prompts has a checkpoint within that chunk. */
-  markKey(chunk: number): string {
-    return `${this.nameBefore(chunk).toString('hex')}-mark`;
-  }
-
-  private nameBefore(chunk: number): Buffer {
-    const { chain } = this;
-    for (let last = chain.length - 1; last < chunk; last++) {
-      chain.push(link(chain[last], this.tokensOf(last)));
-    }
-    return chain[chunk];
-  }
-
-  private nameOf(chunk: number, tokens: Uint32Array): string {
-    return link(this.nameBefore(chunk), tokens).toString('hex');
-  }
-
-  private nameAt(position: number): string {
-    const chunk = lastChunkOf(position);
-    return this.nameOf(chunk, this.tokens.subarray(chunk * CHUNK_TOKENS, position));
+    return ranges.length > 0 ? [...parcelsOf(ranges, PART_BYTES)] : [{ ranges: [], bytes: 0 }];
   }
 }
 
-function link(before: Buffer, tokens: Uint32Array): Buffer {
-  return createHash('sha256').update(before).update(tokens).digest();
-}
-
-function partsOf(stem: string, ranges: readonly PlaneRange[]): Part[] {
-  const parcels =
-    ranges.length > 0 ? [...parcelsOf(ranges, PART_BYTES)] : [{ ranges: [], bytes: 0 }];
-  return parcels.map((batch, index) => ({ ...batch, key: `${stem}-${index}` }));
+function shifted(range: PlaneRange, by: number): PlaneRange {
+  return { ...range, start: range.start + by, end: range.end + by };
 }
 
 /** The parts' keys for `touch`. Part 0 is last, so that what is partly evicted counts as absent. */

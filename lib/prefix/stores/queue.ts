@@ -1,9 +1,8 @@
-// Inserts that wait to be written. They pin device memory, so they are bounded and can be dropped.
+// Inserts that wait to be written. They hold device memory, so they are bounded and can be dropped.
 
 import { setImmediate } from 'node:timers/promises';
 import type { Context } from '../../device/context';
 import type { Reclaimer } from '../../memory/pool';
-import { releaseAll } from '../../sequence/transfer';
 import type { Connection } from './connection';
 import { type Job, writePrompt } from './writer';
 
@@ -14,10 +13,11 @@ const MAX_SHARE = 1 / 2;
 /** Runs jobs one at a time, in order. */
 export class WriteQueue implements Reclaimer {
   /** Of the jobs' pages. One that several hold is counted for each. */
-  bytes = 0;
-  /** Those that hold their images, oldest first. */
+  private bytes = 0;
+  /** Those that hold their chains, oldest first. */
   private readonly jobs = new Set<Job>();
-  private running: Promise<void> | undefined;
+  /** Resolves when the last task that has been given a turn has ended. */
+  private last: Promise<unknown> = Promise.resolve();
 
   constructor(
     private readonly context: Context,
@@ -28,7 +28,7 @@ export class WriteQueue implements Reclaimer {
     return this.jobs.size;
   }
 
-  /** Takes over the job's image. Older jobs give way if the queue is full. */
+  /** Takes over the job's chain. Older jobs give way if the queue is full. */
   add(job: Job): void {
     const { reclaimers, options } = this.context.pool;
     const isFull = (): boolean =>
@@ -38,14 +38,19 @@ export class WriteQueue implements Reclaimer {
     this.bytes += job.bytes;
     // It joins last, so the prefixes in memory go first: they share most of these pages.
     reclaimers.add(this);
-    this.running ??= this.runFirst();
+    void this.inTurn(() => this.run(job));
   }
 
-  /** Resolves when the jobs that are queued now have ended. */
+  /** Runs a task after all that is queued now, and before all that comes later. */
+  inTurn(task: () => Promise<void>): Promise<void> {
+    const result = this.last.then(task);
+    this.last = result.catch(() => {});
+    return result;
+  }
+
+  /** Resolves when all that is queued now has ended. */
   async flush(): Promise<void> {
-    const awaited = [...this.jobs];
-    do await this.running;
-    while (awaited.some((job) => !job.released));
+    await this.last;
   }
 
   evictOne(): boolean {
@@ -58,16 +63,14 @@ export class WriteQueue implements Reclaimer {
     for (const job of this.jobs) this.remove(job);
   }
 
-  private async runFirst(): Promise<void> {
+  private async run(job: Job): Promise<void> {
     await setImmediate(); // The request that inserted goes on first.
-    const [job] = this.jobs;
     try {
-      if (job) this.remove(job, await writePrompt(this.connection, job));
+      if (!job.released) this.remove(job, await writePrompt(this.connection, job));
     } catch (error) {
       if (!job.released) this.connection.report(error);
       this.remove(job);
     }
-    this.running = this.length > 0 ? this.runFirst() : undefined;
   }
 
   /** The first job is spared: if each new one displaced it, none would ever end. */
@@ -79,10 +82,9 @@ export class WriteQueue implements Reclaimer {
   private remove(job: Job | undefined, written = false): boolean {
     if (!job || !this.jobs.delete(job)) return false;
     if (!written) this.connection.totals.dropped++;
-    job.released = true;
     this.bytes -= job.bytes;
     if (this.length === 0) this.context.pool.reclaimers.delete(this);
-    releaseAll(this.context, [job.image]);
+    job.release();
     return true;
   }
 }

@@ -1,126 +1,156 @@
-import { Image, type LayerImage } from '../../sequence/image';
-import type { Stack } from '../../sequence/stack';
-import { releaseAll, upload } from '../../sequence/transfer';
+import type { Image } from '../../sequence/image';
+import { addPositions, releaseAll, uploadTo } from '../../sequence/transfer';
 import { pacer, rotatingBuffers } from '../../util/io/pacing';
+import { roundDown, roundUp } from '../../util/numbers';
+import type { Chain } from '../chain';
 import { type Addresses, CHUNK_TOKENS, keysOf, lastChunkOf, type Part } from './address';
 import type { Connection } from './connection';
 import { HEADER_BYTES } from './entry';
-import { findResumePoint, findRoute, type Route } from './lookup';
+import type { Load } from './load';
+import { type Finding, findResumePoint, type Source, sourceOf } from './lookup';
 
-/** One restore's reading of a store. Whatever goes wrong, it keeps the tokens read before that. */
+/** A part, with the image that it goes into. */
+interface Delivery extends Part {
+  readonly image: Image;
+  /** Set in the last part of a chunk: with it, the image has all positions up to here. */
+  readonly completes?: number;
+}
+
+/** One restore's reading of a store. Whatever goes wrong, the load keeps what was read before. */
 export class Reader {
-  private readonly layers: LayerImage[];
-  private readonly firstChunk: number;
-  private route: Route = { matched: 0, lostChunk: false };
-  /** The full-attention layers have all positions from the first chunk up to here. */
-  private loaded: number;
+  private readonly source: Source;
+  private readonly addresses: Addresses;
+  /** The images that are being filled. They cannot be evicted, so each is small. */
+  private readonly unfinished = new Set<Image>();
 
   constructor(
     private readonly connection: Connection,
-    private readonly addresses: Addresses,
-    private readonly stack: Stack,
-    private readonly have: number,
+    private readonly finding: Finding,
+    private readonly load: Load,
+    private readonly chain: Chain,
   ) {
-    this.layers = stack.layers.map((layer) => layer.bareImage());
-    this.firstChunk = Math.floor(have / CHUNK_TOKENS);
-    this.loaded = this.firstChunk * CHUNK_TOKENS;
-    this.beginRows(false);
+    this.source = sourceOf(connection, load.signal);
+    this.addresses = finding.addresses;
   }
 
-  /** The longest usable prefix of at most `limit` tokens, unless that adds nothing. */
-  async read(limit: number): Promise<Image | undefined> {
-    const { context, geometry } = this.stack;
-    let end: number;
-    try {
-      end = await this.readLongest(limit);
-    } catch (error) {
-      this.connection.report(error);
-      end = this.addresses.needsCheckpoints ? 0 : Math.min(this.loaded, limit);
+  /** Brings the chain up to what was found, or as near as the store allows. */
+  async read(): Promise<void> {
+    const { source, addresses, load, chain } = this;
+    let target = this.finding.reusable;
+    await load.takeTurn({ chain, target });
+    if (chain.end < target) await this.readChunks(target);
+    if (!addresses.scheme.needsCheckpoints) return;
+    if (chain.end < target)
+      target = await findResumePoint(source, addresses, load.reusable, chain.end);
+    while (target > load.reusable && !(await this.readCheckpoint(target))) {
+      target = await findResumePoint(source, addresses, load.reusable, target - 1);
     }
-    if (end <= this.have || context.driver.closed) {
-      releaseAll(context, this.layers);
-      return undefined;
-    }
-    for (const layer of this.layers) layer.endUpload(end);
-    return new Image(context, geometry, this.firstChunk * CHUNK_TOKENS, end, this.layers);
   }
 
   /** Marks what was read as used, from position 0: the next process needs that too. */
-  async touch(end: number): Promise<void> {
-    const { connection, addresses } = this;
+  async touch(): Promise<void> {
+    const { addresses } = this;
+    const end = this.chain.reusable;
+    if (end === 0) return;
     const pause = pacer();
-    const last = lastChunkOf(end);
     const keys: string[] = [];
-    for (let chunk = 0; chunk <= last; chunk++) {
+    for (let chunk = 0; chunk <= lastChunkOf(end); chunk++) {
       await pause();
-      keys.push(addresses.branchesKey(chunk), ...keysOf(this.partsOf(chunk)));
+      keys.push(addresses.at(chunk).branchesKey, ...keysOf(this.partsOf(chunk)));
     }
-    if (addresses.needsCheckpoints) {
-      keys.push(addresses.markKey(last), ...keysOf(addresses.checkpointParts(end)));
+    if (addresses.scheme.needsCheckpoints) {
+      const { place, ending } = addresses.endingAt(end);
+      keys.push(place.markKey, ...keysOf(place.checkpointParts(ending)));
     }
-    await connection.touch(keys);
-  }
-
-  private async readLongest(limit: number): Promise<number> {
-    const { connection, addresses, have } = this;
-    this.route = await findRoute(connection, addresses, have);
-    const { matched, lostChunk } = this.route;
-    if (lostChunk) connection.totals.missing++;
-    let target = await findResumePoint(connection, addresses, have, Math.min(matched, limit));
-    if (target <= have) return have;
-
-    await this.readChunks(target);
-    if (this.loaded < target) {
-      target = await findResumePoint(connection, addresses, have, this.loaded);
-    }
-    while (target > have && addresses.needsCheckpoints && !(await this.readCheckpoint(target))) {
-      target = await findResumePoint(connection, addresses, have, target - 1);
-    }
-    return target;
+    await this.connection.touch(keys);
   }
 
   private partsOf(chunk: number): Part[] {
-    const { matched, tail } = this.route;
-    return this.addresses.chunkParts(chunk, chunk === lastChunkOf(matched) ? tail : undefined);
-  }
-
-  private *partsUpTo(target: number): Generator<Part & { completes?: number }> {
-    for (let chunk = this.firstChunk; chunk <= lastChunkOf(target); chunk++) {
-      const parts = this.partsOf(chunk);
-      yield* parts.slice(0, -1);
-      yield { ...parts[parts.length - 1], completes: Math.min(target, (chunk + 1) * CHUNK_TOKENS) };
-    }
+    const { tail } = this.finding.route;
+    const place = this.addresses.at(chunk);
+    return place.chunkParts(tail?.start === place.own.start ? tail : place.own);
   }
 
   private async readChunks(target: number): Promise<void> {
-    await this.readParts(this.partsUpTo(target), ({ completes }) => {
-      this.loaded = completes ?? this.loaded;
-    });
+    let partial: Required<Delivery> | undefined;
+    try {
+      await this.readParts(this.deliveriesUpTo(target), (part) => {
+        const { image, completes } = part;
+        if (completes === undefined) return;
+        partial = completes < image.end ? { ...part, completes } : undefined;
+        if (!partial) this.finish(image, completes);
+      });
+    } finally {
+      if (partial) this.finish(partial.image, partial.completes);
+      this.abandon();
+    }
   }
 
-  private readCheckpoint(position: number): Promise<boolean> {
-    this.stack.context.driver.assertUsable();
-    this.beginRows(true);
-    return this.readParts(this.addresses.checkpointParts(position));
+  /** Each image ends with both a chunk and a page, so that no page is left half empty. */
+  private *deliveriesUpTo(target: number): Generator<Delivery> {
+    const { pageTokens } = this.chain.scheme.bare.context;
+    let span = CHUNK_TOKENS;
+    while (span % pageTokens !== 0) span += CHUNK_TOKENS;
+    let image: Image | undefined;
+    for (let at = roundDown(this.chain.end, CHUNK_TOKENS); at < target; at += CHUNK_TOKENS) {
+      if (!image || at >= image.end)
+        image = this.begin(at, Math.min(target, roundUp(at + 1, span)));
+      const parts = this.partsOf(at / CHUNK_TOKENS);
+      for (const part of parts.slice(0, -1)) yield { ...part, image };
+      yield { ...parts[parts.length - 1], image, completes: Math.min(target, at + CHUNK_TOKENS) };
+    }
+  }
+
+  private async readCheckpoint(position: number): Promise<boolean> {
+    const { place, ending } = this.addresses.endingAt(position);
+    const image = this.begin(position, position);
+    try {
+      const whole = await this.readParts(
+        place.checkpointParts(ending).map((part) => ({ ...part, image })),
+      );
+      if (whole) this.finish(image, position);
+      return whole;
+    } finally {
+      this.abandon();
+    }
   }
 
   /** Stops, and gives false, at the first part that is damaged or gone. */
-  private async readParts<P extends Part>(
-    parts: Iterable<P>,
-    onLoaded: (part: P) => void = () => {},
+  private async readParts(
+    parts: Iterable<Delivery>,
+    onLoaded: (part: Delivery) => void = () => {},
   ): Promise<boolean> {
-    const { connection, stack, layers } = this;
     // Not kept for the next call: a store that has timed out may still write to them.
     const allocate = rotatingBuffers();
-    const read = ({ key, bytes }: P): ReturnType<Connection['read']> =>
-      connection.read(key, allocate(HEADER_BYTES + bytes));
-    const trouble = await upload(stack.context, layers, parts, read, onLoaded);
-    if (trouble === 'absent') connection.totals.missing++;
+    const trouble = await uploadTo(this.chain.scheme.bare.context, parts, {
+      read: ({ key, bytes }) => this.source.read(key, allocate(HEADER_BYTES + bytes)),
+      place: ({ image, ranges }) => {
+        this.load.signal.throwIfAborted();
+        return addPositions(image.layers, ranges);
+      },
+      onLoaded,
+    });
+    if (trouble === 'absent') this.connection.totals.missing++;
     return trouble === undefined;
   }
 
-  /** Gives the windowed layers, or the others, a new row to fill. */
-  private beginRows(windowed: boolean): void {
-    for (const layer of this.layers) if (layer.isCheckpoint === windowed) layer.beginUpload();
+  /** An image to fill: with the ranges of `[start, end)`, or if that is empty, with a checkpoint. */
+  private begin(start: number, end: number): Image {
+    const image = this.chain.scheme.bare.derive(start, end, (layer) =>
+      layer.isCheckpoint === (start === end) ? layer.beginUpload() : layer.empty(),
+    );
+    this.unfinished.add(image);
+    return image;
+  }
+
+  private finish(image: Image, end: number): void {
+    if (image.context.driver.closed) return;
+    this.unfinished.delete(image);
+    this.load.add(image.derive(image.start, end, (layer) => layer.endUpload(end)));
+  }
+
+  private abandon(): void {
+    releaseAll(this.chain.scheme.bare.context, [...this.unfinished]);
+    this.unfinished.clear();
   }
 }

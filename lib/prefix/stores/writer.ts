@@ -1,10 +1,10 @@
 // Writes to a store what it lacks of a prompt.
 
 import type { Image } from '../../sequence/image';
-import { download, type PlaneRange } from '../../sequence/transfer';
+import { download, type PlaneRange, releaseAll } from '../../sequence/transfer';
 import { MetalKVError } from '../../util/errors';
 import { forEachOverlapped, pacer } from '../../util/io/pacing';
-import type { Prompt } from '../prompt';
+import type { Chain } from '../chain';
 import { Addresses, keysOf, lastChunkOf, type Part } from './address';
 import { addBranch } from './branches';
 import type { Connection } from './connection';
@@ -15,27 +15,37 @@ const MAX_SHARE = 3 / 4;
 /** What a store may spend on an entry besides its payload. */
 const ENTRY_OVERHEAD = 4096;
 
-/** A prompt to write, and its state from position 0. */
+/** A prompt's state that is to be written. */
 export class Job {
   readonly bytes: number;
-  /** Once it is set, the image's pages may belong to somebody else. */
   released = false;
 
-  constructor(
-    readonly image: Image,
-    readonly prompt: Prompt,
-  ) {
-    this.bytes = image.byteLength;
+  /** Takes over the chain. */
+  constructor(readonly chain: Chain) {
+    this.bytes = chain.bytes;
   }
 
+  /** Holds the pages that it reads, as the job may be dropped while the device is awaited. */
   async download(ranges: readonly PlaneRange[], target: Uint8Array): Promise<void> {
-    this.assertHeld();
-    await download(this.image.context, this.image.layers, ranges, target);
-    this.assertHeld();
+    if (this.released) throw new MetalKVError('ERR_DISPOSED', 'The write was dropped');
+    const { context } = this.chain.scheme.bare;
+    context.driver.assertUsable();
+    const held = ranges.map(({ layer, start, end }) => this.chain.excerpt(layer, start, end));
+    try {
+      await download(
+        context,
+        held,
+        ranges.map((range, layer) => ({ ...range, layer })),
+        target,
+      );
+    } finally {
+      releaseAll(context, held);
+    }
   }
 
-  private assertHeld(): void {
-    if (this.released) throw new MetalKVError('ERR_DISPOSED', 'The write was dropped');
+  release(): void {
+    this.released = true;
+    this.chain.release();
   }
 }
 
@@ -48,12 +58,11 @@ interface Unit {
 
 /** False if some of the prompt was left out. */
 export async function writePrompt(connection: Connection, job: Job): Promise<boolean> {
-  const { image, prompt } = job;
-  const specs = image.layers.map(({ spec }) => spec);
-  const addresses = new Addresses(specs, image.geometry, prompt);
-  if (!hasWholeWindows(image)) return false;
+  const { scheme, prompt, end, checkpoint } = job.chain;
+  const addresses = new Addresses(scheme, prompt, end);
+  if (checkpoint && !hasWholeWindows(checkpoint.image)) return false;
   const { units, complete } = await unitsThatFit(connection, addresses);
-  if (!complete && addresses.needsCheckpoints) return false;
+  if (!complete && scheme.needsCheckpoints) return false;
 
   const keys = units.flatMap(({ signKey, parts }) => [signKey, ...keysOf(parts)]);
   const present = await connection.has(keys);
@@ -69,22 +78,25 @@ export async function writePrompt(connection: Connection, job: Job): Promise<boo
 
 /** A ring from another engine's file can hold less than its window. */
 function hasWholeWindows({ layers, end }: Image): boolean {
-  return layers.every(({ spec, rows }) => spec.retention.covers(rows[0].oldest, end));
+  return layers.every(({ spec, rows }) =>
+    rows.every(({ oldest }) => spec.retention.covers(oldest, end)),
+  );
 }
 
 function* unitsOf(connection: Connection, addresses: Addresses): Generator<Unit> {
-  const { length } = addresses.tokens;
-  for (let chunk = 0; chunk <= lastChunkOf(length); chunk++) {
+  const { end } = addresses.passage;
+  for (let chunk = 0; chunk <= lastChunkOf(end); chunk++) {
+    const place = addresses.at(chunk);
     yield {
-      parts: addresses.chunkParts(chunk),
-      signKey: addresses.branchesKey(chunk),
-      writeSign: () => addBranch(connection, addresses, chunk),
+      parts: place.chunkParts(place.own),
+      signKey: place.branchesKey,
+      writeSign: () => addBranch(connection, place, place.own),
     };
   }
-  if (!addresses.needsCheckpoints) return;
-  const signKey = addresses.markKey(lastChunkOf(length));
-  const writeSign = (): Promise<void> => connection.write(signKey, newEntry(0));
-  yield { parts: addresses.checkpointParts(length), signKey, writeSign };
+  if (!addresses.scheme.needsCheckpoints) return;
+  const { place, ending } = addresses.endingAt(end);
+  const writeSign = (): Promise<void> => connection.write(place.markKey, newEntry(0));
+  yield { parts: place.checkpointParts(ending), signKey: place.markKey, writeSign };
 }
 
 async function unitsThatFit(
@@ -109,8 +121,10 @@ async function writeUnit(
   unit: Unit,
   absent: ReadonlySet<string>,
 ): Promise<void> {
-  const parts = unit.parts.filter(({ key }) => absent.has(key));
-  // Part 0 goes last, since it stands for the whole.
+  // Part 0 stands for the whole. Without it the others may be what a deletion has left, so they are
+  // written anew, and it goes last.
+  const isNew = absent.has(unit.parts[0].key);
+  const parts = unit.parts.filter(({ key }) => isNew || absent.has(key));
   for (const { key, ranges, bytes } of parts.reverse()) {
     const entry = newEntry(bytes);
     if (bytes > 0) await job.download(ranges, payloadOf(entry));

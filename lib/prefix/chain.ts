@@ -1,0 +1,159 @@
+import { Image, type LayerImage } from '../sequence/image';
+import { restoreChain } from '../sequence/restore';
+import { SharedImage } from '../sequence/shared-image';
+import type { Stack } from '../sequence/stack';
+import { firstWhere } from '../util/numbers';
+import type { Prompt } from './prompt';
+import type { Scheme } from './scheme';
+
+/**
+ * The state of a prompt from position 0, with no gap. It is what passes between caches, the tree and
+ * a store. It holds its own share of each image, so nothing that happens to the tree can change it,
+ * and it costs as much to make as it has images, not pages.
+ *
+ * Those images count as evictable. So a chain that lives past a call must belong to a `Reclaimer`.
+ */
+export class Chain {
+  /** Its ranges reach this far. */
+  end = 0;
+  /** The last one that it knows of, at `end` or before. */
+  checkpoint: SharedImage | undefined;
+  /** Each has the ranges from its start up to the start of the next. */
+  private pieces: SharedImage[] = [];
+
+  constructor(
+    readonly scheme: Scheme,
+    readonly prompt: Prompt,
+  ) {}
+
+  /** The longest prefix that every layer can go on from. */
+  get reusable(): number {
+    if (this.scheme.needsCheckpoints) return this.checkpoint?.image.end ?? 0;
+    return this.prompt.passage.outsideMedia(this.end);
+  }
+
+  /** At least those of its pages. */
+  get bytes(): number {
+    return this.pieces.reduce((sum, { bytes }) => sum + bytes, this.checkpoint?.bytes ?? 0);
+  }
+
+  /** How far the two prompts can share state. */
+  sharedEnd({ scheme, prompt }: Chain): number {
+    const isKin = scheme.keyOf(prompt) === this.scheme.keyOf(this.prompt);
+    return isKin ? prompt.passage.sharedEnd(this.prompt.passage) : 0;
+  }
+
+  /** Takes over an image, and keeps what it lacks. It refuses one that starts past its end. */
+  add(image: Image): boolean {
+    if (image.start > this.end) {
+      image.release();
+      return false;
+    }
+    const [ranges, checkpoint] = image.separate().map((part) => new SharedImage(part));
+    if (image.end > this.end) this.addPiece(ranges);
+    if (image.layers.some((layer) => layer.isCheckpoint && layer.rows.length > 0)) {
+      this.addCheckpoint(checkpoint);
+    }
+    ranges.release();
+    checkpoint.release();
+    return true;
+  }
+
+  /** Takes a share of ranges that start at its end or before, and go further. */
+  addPiece(piece: SharedImage): void {
+    piece.retain();
+    this.dropPiecesFrom(piece.image.start);
+    this.pieces.push(piece);
+    this.end = piece.image.end;
+  }
+
+  /** Takes a share of a checkpoint within its ranges, unless it has one as late. */
+  addCheckpoint(checkpoint: SharedImage): void {
+    if (checkpoint.image.end <= this.reusable) return;
+    this.checkpoint?.release();
+    this.checkpoint = checkpoint.retain();
+  }
+
+  /** Takes a share of what `other` has before `limit` and it lacks. They must agree that far. */
+  absorb(other: Chain, limit: number): void {
+    const end = Math.min(other.end, limit);
+    if (end > this.end) {
+      for (const piece of other.piecesOver(this.end, end)) this.addPiece(piece);
+      this.end = end;
+    }
+    const { checkpoint } = other;
+    if (checkpoint && checkpoint.image.end <= end) this.addCheckpoint(checkpoint);
+  }
+
+  /** Lets go of all that lies past `end`. */
+  cut(end: number): void {
+    this.dropPiecesFrom(end);
+    this.end = Math.min(this.end, end);
+    if (!this.checkpoint || this.checkpoint.image.end <= end) return;
+    this.checkpoint.release();
+    this.checkpoint = undefined;
+  }
+
+  /** Lets go of its last piece. */
+  shorten(): void {
+    this.cut(this.pieces.at(-1)?.image.start ?? 0);
+  }
+
+  release(): void {
+    this.cut(0);
+  }
+
+  /** The images that have the ranges of `[start, end)`. They stay the chain's. */
+  imagesOver(start: number, end: number): Image[] {
+    return this.piecesOver(start, end).map(({ image }) => image);
+  }
+
+  /** The ranges of `[start, end)` as one image, which the caller owns. */
+  ranges(start: number, end: number): Image {
+    return Image.rangesOf(this.imagesOver(start, end), start, end);
+  }
+
+  /** What one layer has in `[start, end)`, in ranges or in the checkpoint. The caller owns it. */
+  excerpt(layer: number, start: number, end: number): LayerImage {
+    const bare = this.scheme.bare.layers[layer];
+    const window = this.checkpoint?.image.layers[layer];
+    if (window?.isCheckpoint) return window.excerpt(start, end);
+    return bare.joined(this.imagesOver(start, end), layer, start, end);
+  }
+
+  /** Makes a one-row cache hold the reusable tokens. After it the chain can only be released. */
+  restoreTo({ layers }: Stack): void {
+    const target = this.reusable;
+    if (target === 0) return layers.forEach((layer) => layer.rewind([0]));
+    const images = this.imagesOver(0, target);
+    if (this.checkpoint) images.push(this.checkpoint.image);
+    if (!layers.some(({ spec }) => spec.contiguous))
+      return void restoreChain(layers, images, target);
+    // A contiguous row allocates. The pages that it copies must not count as evictable meanwhile.
+    const pinned = Image.concat(images);
+    this.release();
+    try {
+      restoreChain(layers, [pinned], target);
+    } finally {
+      pinned.release();
+    }
+  }
+
+  private piecesOver(start: number, end: number): SharedImage[] {
+    const first = firstWhere(this.pieces, ({ image }) => image.start > start) - 1;
+    return this.pieces.slice(first, this.indexFrom(end));
+  }
+
+  private dropPiecesFrom(position: number): void {
+    for (const piece of this.pieces.splice(this.indexFrom(position))) piece.release();
+  }
+
+  private indexFrom(position: number): number {
+    return firstWhere(this.pieces, ({ image }) => image.start >= position);
+  }
+}
+
+/** The one with the most reusable tokens. Of equals, the first. */
+export function longestOf(chains: readonly Chain[]): Chain {
+  return chains.reduce((best, chain) => (chain.reusable > best.reusable ? chain : best));
+}
