@@ -27,6 +27,7 @@ export {
   type UpdateOptions,
 } from './caches/recurrent-cache';
 export { Snapshot } from './caches/snapshot';
+export { type BidirectionalSpan, Step, type StepOptions } from './caches/step';
 export type { MaskOptions } from './caches/token-cache';
 export type { HiddenCacheOptions } from './models/hidden';
 export type { KVCacheOptions } from './models/kv';
