@@ -1,7 +1,7 @@
 // What every suite is made of: contenders that are sampled in turn, and rows of results.
 
-/** Seconds, bytes, two rates, and a plain factor. */
-export type Unit = 's' | 'B' | 'B/s' | 'flop/s' | '×';
+/** Seconds, bytes, three rates, and a plain factor. */
+export type Unit = 's' | 'B' | 'B/s' | 'flop/s' | 'token/s' | '×';
 
 /** What one of our figures is set beside: a peer, a limit of the machine, or another of ours. */
 export interface Reference {
@@ -52,7 +52,7 @@ export interface SuiteResult extends Omit<Suite, 'run'> {
   warning?: string;
 }
 
-/** How many times as fast as the reference we are, from two times or two rates. */
+/** How many times as fast as the reference we are, from two times or three rates. */
 export function speedRow(comparison: Comparison): MeasuredRow {
   const { unit, ours, reference, target } = comparison;
   const ratio = unit === 's' ? reference.value / ours : ours / reference.value;

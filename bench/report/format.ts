@@ -20,6 +20,7 @@ const SCALES: Record<Unit, [size: number, name: string][]> = {
     [1e6, ' MB/s'],
   ],
   'flop/s': [[1e9, ' GFLOP/s']],
+  'token/s': [[1, ' tokens/s']],
   '×': [[1, '×']],
 };
 

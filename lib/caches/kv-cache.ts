@@ -24,7 +24,7 @@ import { expected } from '../util/errors';
 import { append, appendAndFetch, type AppendInput } from './append';
 import type { Fetched, FetchOptions } from './fetch';
 import { layerOf } from './layer-cache';
-import { checkResultType, gridOf, queriesOf, runQuery } from './query';
+import { checkResultType, queriesOf, runQuery, sizesOfQueries } from './query';
 import { TokenCache } from './token-cache';
 
 /** What a `KVCache` fetches. */
@@ -168,20 +168,22 @@ export class KVCache extends TokenCache<KVTensors> {
     const operand = queriesOf(layer, 'queries', queries, headDim);
     const logits = given.sinkLogits === undefined ? undefined : this.#sinkLogits(given.sinkLogits);
     assertLive(this);
-    const dense = denseOf(operand, { ...gridOf(layer), dim: headDim });
+    const dense = denseOf(operand, sizesOfQueries(layer, headDim));
     if (dense.heads % kvHeads !== 0) {
       const what = `a multiple of kvHeads, ${kvHeads},`;
       throw expected('the heads of queries', what, dense.heads, 'ERR_SHAPE_MISMATCH');
     }
     return runQuery(layer, {
       inputs: [dense, logits && flatDenseOf(logits, [dense.heads], 1)],
-      axes: [dense.heads, this.valueDim],
+      heads: dense.heads,
+      dim: this.valueDim,
       dtype,
       out: given.out,
-      run: ([staged = dense, sinkLogits], out, view) => {
+      run(inputs, out, view) {
         const { planes } = layer.spec;
-        const settings = { scale, softcap, window, sinks, sinkLogits };
-        context.driver.attend({ planes, queries: [staged], out, ...settings }, view);
+        const [queries, sinkLogits] = [[inputs[0] as Dense], inputs[1]];
+        const attention = { planes, queries, out, scale, softcap, window, sinks, sinkLogits };
+        context.driver.attend(attention, view);
       },
     });
   }

@@ -12,7 +12,7 @@ import { expected, MetalKVError } from '../util/errors';
 import { append, appendAndFetch, type AppendInput, tensorsOf } from './append';
 import type { Fetched, FetchOptions } from './fetch';
 import { DESCRIPTION, layerOf } from './layer-cache';
-import { checkResultType, gridOf, queriesOf, runQuery } from './query';
+import { checkResultType, queriesOf, runQuery, sizesOfQueries } from './query';
 import { TokenCache } from './token-cache';
 
 /** What an `MLACache` fetches. */
@@ -125,7 +125,7 @@ export class MLACache extends TokenCache<MLATensors> {
     const picks =
       given.indices === undefined ? undefined : operandOf(context, 'indices', given.indices, 'i32');
     assertLive(this);
-    const latent = denseOf(latentOperand, { ...gridOf(layer), dim: this.kvLoraRank });
+    const latent = denseOf(latentOperand, sizesOfQueries(layer, this.kvLoraRank));
     const { rows, columns, heads } = latent;
     const rope = denseOf(ropeOperand, { rows, columns, heads, dim: this.ropeHeadDim });
     return runQuery(layer, {
@@ -134,7 +134,8 @@ export class MLACache extends TokenCache<MLATensors> {
         rope,
         picks && this.#checkIndices(denseOf(picks, { rows, columns, heads: 1 })),
       ],
-      axes: [heads, this.kvLoraRank],
+      heads,
+      dim: this.kvLoraRank,
       dtype,
       out: given.out,
       run: (inputs, out, view) => {
@@ -161,11 +162,12 @@ export class MLACache extends TokenCache<MLATensors> {
     const weightOperand = operandOf(context, 'headWeights', headWeights);
     assertLive(this);
     if (!dsa) throw new MetalKVError('ERR_UNSUPPORTED', 'selectTopK() needs a cache made with dsa');
-    const queries = denseOf(queryOperand, { ...gridOf(layer), dim: dsa.headDim });
+    const queries = denseOf(queryOperand, sizesOfQueries(layer, dsa.headDim));
     const { rows, columns, heads } = queries;
     return runQuery(layer, {
       inputs: [queries, denseOf(weightOperand, { rows, columns, heads: 1, dim: heads })],
-      axes: [k],
+      heads: 1,
+      dim: k,
       dtype: 'i32',
       out: undefined,
       run: (inputs, out, view) => {

@@ -12,7 +12,14 @@ import {
   MAX_WIDTH,
   type TensorType,
 } from '../device/dtype';
-import { checkOutput, denseOf, type Operand, operandOf, tokensOf } from '../device/input';
+import {
+  checkOutput,
+  denseOf,
+  type Operand,
+  operandOf,
+  type Sizes,
+  tokensOf,
+} from '../device/input';
 import type { Dense } from '../device/packet';
 import { BLOCK, Tensor } from '../device/tensor';
 import type { Block } from '../memory/slab';
@@ -26,21 +33,23 @@ import { roundUp } from '../util/numbers';
 export interface Query {
   /** The first is the queries, whose rows and columns the result shares. */
   inputs: readonly (Dense | undefined)[];
-  /** The result's last axes, its dtype, and the caller's tensor for it, if any. */
-  axes: readonly number[];
+  /** The result's last axes, its dtype, and the caller's tensor for it. Positions have no heads. */
+  heads: number;
+  dim: number;
   dtype: TensorType;
   out: unknown;
   /** Encodes the operation, with inputs that the device can take. */
   run(inputs: readonly (Dense | undefined)[], out: Dense, view: View): void;
 }
 
-/** The rows that queries must have, and in a step their columns. */
-export function gridOf(layer: Layer): { rows: number; columns?: number } {
+/** The sizes that queries with heads of `dim` must have. */
+export function sizesOfQueries(layer: Layer, dim: number): Sizes {
   layer.assertCan('attend', FORWARD);
-  const { activity, rows } = layer;
-  if (activity.kind === 'step') return { rows: 1, columns: activity.layout.tokens };
-  if (rows.length > 0) return { rows: rows.length };
-  throw new MetalKVError('ERR_STATE', 'The cache is empty: append first');
+  const { activity } = layer;
+  const inStep = activity.kind === 'step';
+  const rows = inStep ? 1 : layer.rows.length;
+  if (rows === 0) throw new MetalKVError('ERR_STATE', 'The cache is empty: append first');
+  return { rows, columns: inStep ? activity.layout.tokens : undefined, heads: undefined, dim };
 }
 
 /** Queries whose heads have `dim` values. In a step a bare array will do: its tokens are known. */
@@ -69,55 +78,52 @@ export function runQuery(layer: Layer, query: Query): Tensor {
     if (dim <= MAX_HEAD_DIM) continue;
     throw expected(`the head size of ${name}`, `at most ${MAX_HEAD_DIM}`, dim, 'ERR_UNSUPPORTED');
   }
-  if (query.axes.reduce((count, size) => count * size) > MAX_WIDTH) {
-    throw expected('the result', 'at most 2^28 values a query', query.axes, 'ERR_OUT_OF_RANGE');
+  if (query.heads * query.dim > MAX_WIDTH) {
+    throw expected(
+      'the result',
+      'at most 2^28 values a query',
+      [query.heads, query.dim],
+      'ERR_OUT_OF_RANGE',
+    );
   }
   if (columns === 0 && layer.activity.kind !== 'step')
     throw expected('the number of queries', 'at least 1', 0, 'ERR_SHAPE_MISMATCH');
   const view = viewOf(layer, columns);
-  const shape = [rows, columns, ...query.axes];
+  const { heads, dim, dtype } = query;
+  const shape = dtype === 'i32' ? [rows, columns, dim] : [rows, columns, heads, dim];
   const given =
-    query.out === undefined
-      ? undefined
-      : checkOutput(context, 'out', query.out, shape, [query.dtype]);
+    query.out === undefined ? undefined : checkOutput(context, 'out', query.out, shape, [dtype]);
   if (given && query.inputs.some((input) => input?.source === given[BLOCK])) {
     throw new MetalKVError('ERR_INVALID_ARGUMENT', 'The tensor given as out is also an input');
   }
 
-  if (columns === 0) return given ?? Tensor.allocate(context, shape, query.dtype);
+  if (columns === 0) return given ?? Tensor.allocate(context, shape, dtype);
 
-  return Transaction.run((tx) => {
-    const out = given ?? Tensor.allocate(context, shape, query.dtype, tx);
-    if (!given) tx.onAbort(() => out.dispose());
-    const uploads: Block[] = [];
-    // Later work may reuse them at once, because it runs after this.
-    const free = (): void => uploads.forEach((block) => context.pool.free(block));
-    tx.onAbort(free);
-    const inputs = fitsStaging(context, query.inputs)
-      ? query.inputs
-      : query.inputs.map((input) => input && planUpload(context, input, uploads, tx));
-    const target: Dense = {
-      source: out[BLOCK] as Block,
-      offset: 0,
-      dtype: query.dtype,
-      layout: 'BTHD',
-      rows,
-      columns,
-      heads: query.axes.length === 1 ? 1 : query.axes[0],
-      dim: query.axes[query.axes.length - 1],
-    };
-    tx.onCommit(() => {
-      try {
-        query.run(inputs, target, view);
-      } catch (error) {
-        if (!given) out.dispose();
-        throw error;
-      } finally {
-        free();
-      }
-    });
+  let out = given;
+  const uploads: Block[] = [];
+  try {
+    let { inputs } = query;
+    if (!fitsStaging(context, inputs)) {
+      Transaction.run((tx) => {
+        out ??= Tensor.allocate(context, shape, dtype, tx);
+        inputs = inputs.map((input) => input && planUpload(context, input, uploads, tx));
+      });
+    }
+    out ??= Tensor.allocate(context, shape, dtype);
+    const source = out[BLOCK] as Block;
+    query.run(
+      inputs,
+      { source, offset: 0, dtype, layout: 'BTHD', rows, columns, heads, dim },
+      view,
+    );
     return out;
-  });
+  } catch (error) {
+    if (!given) out?.dispose();
+    throw error;
+  } finally {
+    // Later work may reuse them at once, because it runs after this.
+    for (const block of uploads) context.pool.free(block);
+  }
 }
 
 function fitsStaging(context: Context, inputs: Query['inputs']): boolean {

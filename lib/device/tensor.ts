@@ -19,7 +19,11 @@ import {
 export const BLOCK = Symbol('block');
 
 export function elementCount(shape: readonly number[]): number {
-  return shape.includes(0) ? 0 : shape.reduce((count, size) => count * size, 1);
+  let count = 1;
+  // A size of 0 wins even if the others have overflowed.
+  for (let axis = 0; axis < shape.length; axis++)
+    count = shape[axis] === 0 ? 0 : count * shape[axis];
+  return count;
 }
 
 export function checkShape(name: string, shape: unknown): number[] {
@@ -57,9 +61,10 @@ export class Tensor extends Handle {
   private constructor(context: Context, shape: number[], dtype: TensorType, block: Block | null) {
     checkOwn(context, 'Tensor', 'device.tensor()');
     super(new Lifetime(context, 'tensor', releaser(context, block)));
+    // Counted first, since a frozen array is slow to read.
+    this.size = elementCount(shape);
     this.shape = Object.freeze(shape);
     this.dtype = dtype;
-    this.size = elementCount(shape);
     this.#block = block;
   }
 

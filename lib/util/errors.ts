@@ -1,4 +1,5 @@
 import { inspect, types } from 'node:util';
+import { printable } from './printable';
 
 /** Why a call was refused. `docs/errors.md` gives the remedy for each. */
 export type ErrorCode =
@@ -47,7 +48,7 @@ export class MetalKVError extends Error {
     message: string,
     options?: { cause?: unknown; details?: ErrorDetails },
   ) {
-    super(message, options);
+    super(printable(message), options);
     this.details = options?.details ?? {};
   }
 }
