@@ -1,5 +1,5 @@
 // Checks each selector, type and enum value of the simulator's headers against Apple's, and that
-// macOS 13 has it. Needs clang and cargo.
+// macOS 13 has it unless it is marked as newer. Needs clang and cargo.
 
 const { readFileSync } = require('node:fs');
 const { join } = require('node:path');
@@ -14,12 +14,16 @@ const header = ['Foundation/Foundation.h', 'Metal/Metal.h']
 
 /** @param {string} text */
 function check(text) {
-  return [...declarationsOf(text)].flatMap(([key, ours]) => {
+  const declarations = declarationsOf(text);
+  return [...declarations].flatMap(([key, ours]) => {
+    if (key.startsWith('newer ')) return [];
     const theirs = description.get(key);
     if (theirs === undefined) return `${key}: Apple has none`;
     if (theirs !== ours) return `${key}: Apple has ${theirs}, the simulator ${ours}`;
     const name = key.replace(/.*[ +-]/, '');
-    return description.wordsOfMacOs13.has(name) ? [] : `${key}: macOS 13 has none`;
+    // An old protocol may have gained a new parent.
+    const mayBeNew = declarations.has(`newer ${key}`) || key.startsWith('inherits ');
+    return mayBeNew || description.wordsOfMacOs13.has(name) ? [] : `${key}: macOS 13 has none`;
   });
 }
 
@@ -43,6 +47,12 @@ const FAULTS = [
   [/struct NSFastEnumerationState/, 'extra[5]', 'extra[4]'],
   [/inherits MTLFunction MTLResource/, 'MTLFunction <NSObject>', 'MTLFunction <MTLResource>'],
   [/3_2: macOS 13 has none/, 'MTLLanguageVersion3_0 = 196608', 'MTLLanguageVersion3_2 = 196610'],
+  [/-addResidencySet:: macOS 13 has none/, 'set API_AVAILABLE(macos(15.0));', 'set;'],
+  [
+    /-encodeWaitForEvent:value:: Apple has \(MTLEvent, u64/,
+    '(id<MTLEvent>)',
+    '(id<MTLSharedEvent>)',
+  ],
 ];
 
 runCheck(

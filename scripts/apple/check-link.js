@@ -26,7 +26,7 @@ const frameworks = wordsOf(
 
 // Node, the Objective-C runtime, libc++ with its ABI library, and the builtins of compiler-rt.
 const PROVIDED =
-  /^_(napi_|node_api_|objc_|__cxa_|__gxx_|__dynamic_cast|__cpu_model|_Z(T[VTIS]|NK?)?N?(St|10__cxxabi)|_Z(nw|na|dl|da))/;
+  /^_(napi_|node_api_|objc_|__cxa_|__gxx_|__dynamic_cast|__cpu_model|__isPlatformVersionAtLeast|_Z(T[VTIS]|NK?)?N?(St|10__cxxabi)|_Z(nw|na|dl|da))/;
 
 /**
  * Addons are linked with `-undefined dynamic_lookup`, so a missing symbol would show only on a Mac.
@@ -89,6 +89,11 @@ runCheck(`the addon compiles and links for macOS 13 on ${machine}`, checkAddon, 
   [
     /introduced in macOS 13\.4/,
     () => checkSample('#include <charconv>\nvoid f(char* s) { std::to_chars(s, s + 9, 1.0); }'),
+  ],
+  [
+    /only available on macOS 15/,
+    () =>
+      checkSample('#import <Metal/Metal.h>\nid f() { return [MTLResidencySetDescriptor new]; }'),
   ],
   [/redefinition|typedef/, () => checkSample('#import <Metal/Metal.h>\nstruct Handle {};')],
   [

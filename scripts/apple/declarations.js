@@ -2,8 +2,10 @@
 //
 //   method MTLDevice -newBufferWithLength:options:   (NSUInteger, MTLResourceOptions) MTLBuffer?
 //   constant MTLStorageModeShared                    0
+//   newer method MTLResidencySet -commit             true
 //
 // An object is written as its class or protocol, `*` marks any other pointer, and `?` may be null.
+// What is marked API_AVAILABLE, or is in a class or protocol that is, has a fact that it is `newer`.
 
 const { clang } = require('../../tools/metal-sim/building/toolchain');
 const { run } = require('./shared');
@@ -49,7 +51,7 @@ function notationOf(type) {
 
   const objects = bare
     .replace(/id<(\w+)>/g, '$1')
-    .replace(/(NSString|NSError|Options|Values|>) ?\*/g, '$1');
+    .replace(/(NSString|NSError|Options|Values|Descriptor|>) ?\*/g, '$1');
   const [, name, star] = /^(.*?)\s*(\*?)$/.exec(objects) ?? [];
   const pointee = name === 'void' && star ? 'c_void' : (NAMES[name] ?? name);
   return `${star}${pointee}${name === 'id' ? '?' : ''}${isNullable ? '?' : ''}`;
@@ -67,6 +69,8 @@ function signatureOf(node, result) {
   return `(${types.join(', ')}) ${notationOf(result)}`;
 }
 
+const isMarked = (/** @type {Node} */ node) => childrenOf(node, 'AnnotateAttr').length > 0;
+
 /** @type {(node: Node) => string | undefined} */
 const valueOf = (node) => node.value ?? node.inner?.map(valueOf)[0];
 
@@ -80,6 +84,7 @@ function factsOf(node, previous) {
     case 'LinkageSpecDecl':
       return (node.inner ?? []).flatMap((child) => factsOf(child, node));
     case 'FunctionDecl':
+      if (node.name.startsWith('metalsim_')) return [];
       return [[`function ${node.name}`, signatureOf(node, node.type.qualType.split('(')[0])]];
     case 'EnumDecl': {
       /** @type {[string, string][]} */
@@ -106,11 +111,13 @@ function factsOf(node, previous) {
         `inherits ${node.name} ${name}`,
         'true',
       ]);
-      /** @type {[string, string][]} */
-      const methods = childrenOf(node, 'ObjCMethodDecl').map((method) => [
-        `method ${node.name} ${method.instance ? '-' : '+'}${method.name}`,
-        signatureOf(method, method.returnType.qualType),
-      ]);
+      const methods = childrenOf(node, 'ObjCMethodDecl').flatMap((method) => {
+        const key = `method ${node.name} ${method.instance ? '-' : '+'}${method.name}`;
+        /** @type {[string, string][]} */
+        const facts = [[key, signatureOf(method, method.returnType.qualType)]];
+        if (isMarked(node) || isMarked(method)) facts.push([`newer ${key}`, 'true']);
+        return facts;
+      });
       return [...parents, ...methods];
     }
     default:

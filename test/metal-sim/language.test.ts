@@ -103,10 +103,23 @@ const FAULTS: [string, string, RegExp][] = [
   ['min of mixed types', body('out[0] = min(1U, «2U|2»);'), /no matching function/],
   ['as_type of another size', body('out[0] = as_type<«uint|ushort»>(1.0f);'), /types of one size/],
   ['a 64-bit shuffle', body('out[0] = simd_shuffle(«1U|1UL», 0);'), /no matching function/],
+  ['an XOR of floats', body('out[0] = simd_«shuffle_xor(1.0f, 1)|xor(1.0f)»;'), /no matching/],
+  ['a matrix of 16 x 16', body('simdgroup_matrix<float, «8, 8|16, 16»> m;'), /is 8 x 8/],
+  ['a matrix of integers', body('simdgroup_matrix<«half|int», 8, 8> m;'), /holds half or float/],
   [
-    'an XOR shuffle of floats',
-    body('out[0] = simd_shuffle_xor(«1U|1.0f», 1);'),
+    'a matrix from thread memory',
+    body('float own[64] = {}; simdgroup_float8x8 m; simdgroup_load(m, «out|own»);'),
     /no matching function/,
+  ],
+  [
+    'a matrix from memory of another type',
+    body('simdgroup_«float|half»8x8 m; simdgroup_load(m, out);'),
+    /no matching function/,
+  ],
+  [
+    "a lane's elements as a vector of two",
+    body('simdgroup_float8x8 m(1); out[0] = m.thread_elements()«[0]|.x»;'),
+    /no member named 'x'/,
   ],
   ['a function of the C library', body('out[0] = «exp|expf»(1.0f);'), /undeclared identifier/],
   ['a header of C++', '«|#include <cstdint>»', /file not found/],
@@ -153,11 +166,6 @@ const FAULTS: [string, string, RegExp][] = [
     ),
     /a, b must have one type/,
   ],
-  [
-    'size_t in an argument',
-    `struct A { «ulong|size_t» n; }; struct B { A a[2]; }; ${taking('constant B& b [[buffer(0)]]')}`,
-    /b cannot hold size_t/,
-  ],
   ['a kernel with a result', 'kernel «void k() {}|int k() { return 1; }»', /returns void/],
   ['a call to a kernel', '«|kernel» void f() {} kernel void k() { f(); }', /cannot be called/],
   [
@@ -174,6 +182,11 @@ describeSimulator("the simulator's shader compiler", () => {
   test.concurrent.each(FAULTS)('refuses %s', async (_, source, message) => {
     await expect(checkShader(version(source, '$1'))).resolves.toContain('registerShader');
     await expect(checkShader(version(source, '$2'))).rejects.toThrow(message);
+  });
+
+  test('takes size_t in an argument, as MLX has it', async () => {
+    const source = PRELUDE + taking('const constant size_t& stride [[buffer(0)]]');
+    await expect(checkShader(source)).resolves.toContain('registerShader');
   });
 
   test('gives the file and line of a fault', async () => {

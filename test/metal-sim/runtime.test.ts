@@ -1,58 +1,9 @@
 import { readFileSync } from 'node:fs';
-import { createRequire } from 'node:module';
 import { join } from 'node:path';
-import { buildAddon } from '../../tools/metal-sim/build';
-import { describeSimulator } from './seeded/suite';
-import type { Simulator } from './simulator';
+import { describeSeeded, expectCaught, range, run, simulator, wordsOf } from './seeded/addon';
+import { loadsWithin } from './simulator';
 
-const range = (count: number, at: (index: number) => number) =>
-  Array.from({ length: count }, (_, index) => at(index));
-
-describeSimulator('the simulated Metal', () => {
-  let simulator: Simulator;
-  let run: (name: string, faulty?: boolean) => { words?: Uint32Array; error?: string };
-
-  const wordsOf = (name: string, count: number, faulty = false) =>
-    Array.from(run(name, faulty).words!.subarray(0, count));
-
-  beforeAll(async () => {
-    const path = await buildAddon({
-      name: 'seeded',
-      sources: ['seeded/module.mm', 'seeded/scenarios.mm', 'addon/simulator.cc'].map((file) =>
-        join(__dirname, file),
-      ),
-      includes: ['tools/metal-sim'],
-      shader: readFileSync(join(__dirname, 'seeded/kernels.metal'), 'utf8'),
-    });
-    ({ simulator, run } = createRequire(__filename)(path));
-  }, 600_000);
-
-  beforeEach(() => {
-    simulator.reset();
-    simulator.configure({ quiet: true });
-  });
-
-  afterEach(() => {
-    simulator.drain();
-    simulator.reset();
-    expect(simulator.violations()).toEqual([]);
-  });
-
-  function expectCaught(name: string, violation: RegExp) {
-    const before = simulator.live();
-    // Twice, since the order of the threads changes from one dispatch to the next.
-    for (let turn = 0; turn < 2; turn++) expect(run(name, false).error).toBeUndefined();
-    simulator.drain();
-    expect(simulator.violations()).toEqual([]);
-    expect(simulator.live()).toEqual(before);
-
-    return [0, 1].map(() => {
-      const result = run(name, true);
-      expect(simulator.violations()[0]).toMatch(violation);
-      return result;
-    });
-  }
-
+describeSeeded('the simulated Metal', () => {
   test.each([
     ['store_past_end', /:\d+: a store of 4 bytes at offset 4096 of words is out of bounds/],
     ['load_before_start', /a load of 4 bytes at offset -\d+ of words is out of bounds/],
@@ -99,9 +50,7 @@ describeSimulator('the simulated Metal', () => {
     ['no threadgroup length', /board has no threadgroup memory/],
     ['odd threadgroup length', /260 bytes is not a multiple of 16/],
     ['missing binding', /words has no buffer at index 0/],
-    ['untracked buffer', /is untracked/],
     ['aliased arguments', /words is writable, and shares its buffer with second/],
-    ['rebound buffer', /already bound at index 0/],
     ['offset of no buffer', /an offset for no buffer at index 2/],
     ['misaligned binding', /words is at offset 2, which is not a multiple of 4/],
     ['misaligned constant binding', /faulty is at offset 2064, which is not a multiple of 32/],
@@ -129,6 +78,10 @@ describeSimulator('the simulated Metal', () => {
     ['no pool', /autoreleased with no pool/],
   ])('refuses a host with this fault: %s', (name, violation) => {
     expectCaught(name, violation);
+  });
+
+  test('lets a buffer be bound where it is already', () => {
+    expect(wordsOf('rebound buffer', 3)).toEqual([0, 2, 3]);
   });
 
   test('counts a leaked object', () => {
@@ -210,7 +163,7 @@ describeSimulator('the simulated Metal', () => {
   test('counts what is encoded', () => {
     run('increment');
     run('odd blit size');
-    expect(simulator.counters()).toEqual({
+    expect(simulator.counters()).toMatchObject({
       commandBuffers: 2,
       commits: 2,
       waits: 2,
@@ -219,8 +172,85 @@ describeSimulator('the simulated Metal', () => {
       libraries: 1,
       pipelines: 1,
       buffersAllocated: 2,
-      kernels: { increment: { dispatches: 1, threadgroups: 2 } },
+      kernels: { increment: { dispatches: 1, threadgroups: 2, simdgroups: 4 } },
     });
+  });
+
+  test('counts the work of a kernel, of its threadgroups and of command buffers', () => {
+    const perThreadgroup = {
+      multiplyAdds: 64 * 5 * 3,
+      matrixMultiplyAdds: 0,
+      wideOperations: 0,
+      deviceBytesRead: 64 * 4,
+      deviceBytesWritten: 64 * 4,
+      threadgroupBytesRead: 64 * 16 * 3,
+      threadgroupBytesWritten: 64 * 16,
+      barriers: 1,
+      simdBarriers: 2,
+      simdFunctions: 2 * 3,
+    };
+    const times = (factor: number) =>
+      Object.fromEntries(Object.entries(perThreadgroup).map(([key, n]) => [key, n * factor]));
+    run('counted');
+    run('counted');
+    const { kernels, work, peakCommandBuffer } = simulator.counters();
+    expect(kernels.counted).toMatchObject({
+      threadgroupMemory: 1024,
+      peakThreadgroup: perThreadgroup,
+      work: times(4),
+    });
+    expect([work, peakCommandBuffer]).toEqual([times(4), times(2)]);
+  });
+
+  test("counts the source's 64-bit arithmetic, and not the host compiler's", () => {
+    run('wide_offsets', false);
+    expect(simulator.counters().work.wideOperations).toBe(0);
+    run('wide_offsets', true);
+    // In each of four turns: a product, a sum and an offset.
+    expect(simulator.counters().work.wideOperations).toBe(128 * 4 * 3);
+  });
+
+  test('counts waits with no commit between them as one round trip', () => {
+    run('three waits', false);
+    expect(simulator.counters()).toMatchObject({ waits: 3, roundTrips: 1 });
+    simulator.resetCounters();
+    run('three waits', true);
+    expect(simulator.counters()).toMatchObject({ waits: 3, roundTrips: 3 });
+  });
+
+  test('tells which pipelines were built, and on which thread', () => {
+    simulator.configure({ pipelineMs: 30 });
+    const start = performance.now();
+    run('function constants');
+    run('pipeline on a thread');
+    expect(performance.now() - start).toBeGreaterThanOrEqual(60);
+    expect(simulator.counters().built).toEqual([
+      { label: 'specialized_f32 kBase=21', onJsThread: true },
+      { label: 'increment', onJsThread: false },
+    ]);
+  });
+
+  test('fails or spoils only the pipelines that a pattern chooses', () => {
+    simulator.configure({ pipelineError: 'no registers', failingKernel: 'kHasExtra=1' });
+    expect(run('function constants', true).error).toBe('no registers');
+    expect(wordsOf('function constants', 1)).toEqual([42]);
+    simulator.configure({ pipelineError: '', wrongKernel: '_f32.* kBase=21' });
+    expect(wordsOf('function constants', 1, true)).toEqual([421]);
+    expect(wordsOf('function constants', 1)).toEqual([0x10000000 + 42]);
+    expect(() => simulator.configure({ wrongKernel: '(' })).toThrow(/not a regular expression/);
+  });
+
+  test('sums the loads of a range of a buffer', () => {
+    simulator.configure({ trace: true });
+    run('shared_word');
+    const trace = simulator.trace();
+    // Each of four SIMD groups loads the word at 2,048 with all its lanes.
+    expect(loadsWithin(trace, (offset) => offset >= 2048)).toEqual({
+      laneLoads: 128,
+      laneBytes: 512,
+      bytes: 16,
+    });
+    expect(loadsWithin(trace, (offset) => offset < 40).bytes).toBe(40);
   });
 
   test('tells single, contiguous loads from repeated and strided ones', () => {
@@ -236,7 +266,7 @@ describeSimulator('the simulated Metal', () => {
       distinctBytes: 2048,
       contiguousSimdLoads: 4,
     };
-    expect(simulator.trace()).toEqual([
+    expect(simulator.trace()).toMatchObject([
       { ...both, bytes: 2048, simdLoads: 4, runs: 4, bytesByWidth: { 16: 2048 } },
       { ...both, bytes: 4096, simdLoads: 8, runs: 4 + 128, bytesByWidth: { 16: 4096 } },
     ]);

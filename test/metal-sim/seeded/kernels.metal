@@ -163,6 +163,29 @@ kernel void traced(ARGUMENTS) {
   reinterpret_cast<device uint4*>(words)[128 + id] = own + other;
 }
 
+kernel void shared_word(ARGUMENTS) { words[id] += words[512]; }
+
+kernel void counted(ARGUMENTS) {
+  threadgroup float4 values[kThreads];
+  values[local] = float4(float(words[id]));
+  simdgroup_barrier(mem_flags::mem_none);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  float sum = 0.0f;
+  for (uint turn = 0; turn < 3 + faulty; turn++) {
+    const float4 other = values[local ^ turn];
+    sum = fma(sum, 0.5f, simd_shuffle_xor(dot(other, other), 1));
+  }
+  words[id] = as_type<uint>(sum) >> 23;
+}
+
+kernel void wide_offsets(ARGUMENTS) {
+  uint sum = 0;
+  for (uint turn = 0; turn < words[4]; turn++) {
+    sum += faulty != 0 ? words[ulong(turn) * 128 + id] : words[turn * 128 + id];
+  }
+  words[512 + id] = sum;
+}
+
 // ---- For the scenarios of the host
 
 kernel void add(ARGUMENTS, const device uint* first [[buffer(2)]],

@@ -9,12 +9,18 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "shader-source.h"
 
 inline void expectMade(id object, NSError* error = nil) {
   if (object == nil)
     throw std::runtime_error(error ? error.localizedDescription.UTF8String : "nil");
+}
+
+inline void await(id<MTLCommandBuffer> commands) {
+  [commands waitUntilCompleted];
+  if (commands.status != MTLCommandBufferStatusCompleted) expectMade(nil, commands.error);
 }
 
 struct Rig {
@@ -78,11 +84,17 @@ struct Rig {
     encoder = nil;
   }
 
+  // Commits the command buffer, gives it, and opens the next.
+  id<MTLCommandBuffer> commit() {
+    end();
+    [commands commit];
+    return std::exchange(commands, [queue commandBuffer]);
+  }
+
   void finish() {
     end();
     [commands commit];
-    [commands waitUntilCompleted];
-    if (commands.status != MTLCommandBufferStatusCompleted) expectMade(nil, commands.error);
+    await(commands);
   }
 
   void run() {
@@ -108,6 +120,11 @@ struct Rig {
 };
 
 using Scenario = std::function<void(Rig& rig, bool faulty)>;
+
+using Scenarios = std::map<std::string, Scenario>;
+
+void addLimitScenarios(Scenarios& all);
+void addQueueScenarios(Scenarios& all);
 
 // Null if there is no such scenario.
 const Scenario* findScenario(const std::string& name);

@@ -1,4 +1,5 @@
 // Each of these uses Metal rightly, or with one fault.
+#include <algorithm>
 #include <thread>
 #include <vector>
 
@@ -43,8 +44,10 @@ Scenario bindingAt(NSUInteger index, NSUInteger right, NSUInteger wrong) {
   });
 }
 
-std::map<std::string, Scenario> makeScenarios() {
-  std::map<std::string, Scenario> all;
+Scenarios makeScenarios() {
+  Scenarios all;
+  addLimitScenarios(all);
+  addQueueScenarios(all);
 
   all["fast math"] = [](Rig& rig, bool faulty) {
     rig.options.fastMathEnabled = faulty;
@@ -89,11 +92,6 @@ std::map<std::string, Scenario> makeScenarios() {
   all["missing binding"] = rebinding([](Rig& rig, bool faulty) {
     [rig.encoder setBuffer:faulty ? nil : rig.makeBuffer() offset:0 atIndex:0];
   });
-  all["untracked buffer"] = rebinding([](Rig& rig, bool faulty) {
-    const MTLResourceOptions options =
-        faulty ? MTLResourceHazardTrackingModeUntracked : MTLResourceHazardTrackingModeTracked;
-    [rig.encoder setBuffer:rig.makeBuffer(options) offset:0 atIndex:0];
-  });
   // No byte is reached through two arguments, even with the fault.
   all["aliased arguments"] = [](Rig& rig, bool faulty) {
     id<MTLBuffer> inputs = rig.makeBuffer();
@@ -102,10 +100,6 @@ std::map<std::string, Scenario> makeScenarios() {
     [rig.encoder setBuffer:faulty ? rig.buffer : inputs offset:Rig::kBytes / 2 atIndex:3];
     rig.run();
   };
-  all["rebound buffer"] = rebinding([](Rig& rig, bool faulty) {
-    if (faulty) return [rig.encoder setBuffer:rig.buffer offset:4 atIndex:0];
-    [rig.encoder setBufferOffset:4 atIndex:0];
-  });
   all["offset of no buffer"] = rebinding(
       [](Rig& rig, bool faulty) { [rig.encoder setBufferOffset:4 atIndex:faulty ? 2 : 0]; });
   all["misaligned binding"] = bindingAt(0, 4, 2);
@@ -197,6 +191,23 @@ std::map<std::string, Scenario> makeScenarios() {
   all["leak"] = [](Rig& rig, bool faulty) {
     [[maybe_unused]] const void* leaked = faulty ? (__bridge_retained void*)rig.options : nullptr;
   };
+  all["rebound buffer"] = rebinding(
+      [](Rig& rig, bool /*faulty*/) { [rig.encoder setBuffer:rig.buffer offset:4 atIndex:0]; });
+  all["three waits"] = [](Rig& rig, bool apart) {
+    std::vector<id<MTLCommandBuffer>> committed;
+    for (int i = 0; i < 3; i++) {
+      committed.push_back(rig.commit());
+      if (apart) await(committed.back());
+    }
+    if (!apart) std::ranges::for_each(committed, await);
+  };
+  all["pipeline on a thread"] = [](Rig& rig, bool /*faulty*/) {
+    std::thread([&] {
+      @autoreleasepool {
+        rig.pipeline("increment");
+      }
+    }).join();
+  };
   all["missing wait"] = [](Rig& rig, bool faulty) {
     rig.begin();
     rig.dispatch();
@@ -251,7 +262,7 @@ std::map<std::string, Scenario> makeScenarios() {
 }  // namespace
 
 const Scenario* findScenario(const std::string& name) {
-  static const std::map<std::string, Scenario> all = makeScenarios();
+  static const Scenarios all = makeScenarios();
   const auto found = all.find(name);
   return found == all.end() ? nullptr : &found->second;
 }

@@ -3,6 +3,8 @@
 const { join } = require('node:path');
 const { HOST_FLAGS, runClang } = require('../building/toolchain');
 const { Declarations, NAMESPACE, parseAst } = require('./ast');
+const { countArithmetic, markWideOperations } = require('./count');
+const { DebugInfo } = require('./debug-info');
 const { instrument } = require('./instrument');
 const { lint } = require('./lint');
 const { reflect } = require('./reflect');
@@ -24,15 +26,16 @@ const CHECK = flags(`
   -Xclang -ast-dump -Xclang -ast-dump-filter=${NAMESPACE}
 `);
 // Uninitialized locals start as NaN or as a large integer. As in Metal, a * b + c may be fused.
-// Combining would narrow a vector's load to one component, and hide its alignment.
 const TO_IR = flags(`
   -std=c++17 -w -O1 -gline-tables-only -fdebug-compilation-dir=. -S -emit-llvm -fPIC
   -fvisibility=hidden -fconvergent-functions -fno-builtin -fno-math-errno -fno-strict-aliasing
   -ffp-contract=fast -Xclang -ffloat16-excess-precision=none -ftrivial-auto-var-init=pattern
   -fsanitize=array-bounds,shift-exponent,integer-divide-by-zero,signed-integer-overflow
   -fsanitize=float-cast-overflow,return -fsanitize-minimal-runtime -fno-sanitize-recover=all
-  -mllvm -disable-vector-combine
+  -fstrict-flex-arrays=3 -Xclang -disable-llvm-passes
 `);
+// Combining would narrow a vector's load to one component, and hide its alignment.
+const OPTIMIZE = flags('-x ir -w -O1 -S -emit-llvm -fPIC -mllvm -disable-vector-combine');
 const TO_OBJECT = flags('-x ir -c -O1 -fPIC -ffp-contract=fast -Xclang -disable-llvm-passes');
 
 /**
@@ -67,8 +70,11 @@ async function checkShader(source) {
  */
 async function compileShader(source, output) {
   const program = await checkShader(source);
-  const ir = await runClang([...COMMON, ...TO_IR, ...HOST_FLAGS, '-', '-o', '-'], program);
-  await runClang([...TO_OBJECT, '-', '-o', output], instrument(ir, LIBRARY));
+  const plain = await runClang([...COMMON, ...TO_IR, ...HOST_FLAGS, '-', '-o', '-'], program);
+  const marked = markWideOperations(plain, new DebugInfo(plain, LIBRARY));
+  const ir = await runClang([...OPTIMIZE, ...HOST_FLAGS, '-', '-o', '-'], marked);
+  const checked = instrument(ir, new DebugInfo(ir, LIBRARY));
+  await runClang([...TO_OBJECT, '-', '-o', output], countArithmetic(checked));
 }
 
 module.exports = { checkShader, compileShader };

@@ -3,7 +3,7 @@
 // This is done after inlining and before vectorizing, so an access has the width and the alignment
 // that the shader's own types give it.
 
-const { basename } = require('node:path');
+/** @typedef {import('./debug-info').DebugInfo} DebugInfo */
 
 const POINTER = /(%[\w.]+|@.*|getelementptr .*|null|poison|undef|inttoptr .*)/.source;
 const LOAD = new RegExp(
@@ -24,40 +24,6 @@ const UNDEFINED_BEHAVIOUR = {
   float_cast_overflow: 'a float does not fit the integer that it is converted to',
   missing_return: 'a function ends without a value',
 };
-
-/** Finds the line of the shader, not of the library, that an instruction comes from. */
-class DebugInfo {
-  /** @type {Map<string | undefined, string>} */
-  #nodes;
-
-  /**
-   * @param {string} ir
-   * @param {string} libraryFolder
-   */
-  constructor(ir, libraryFolder) {
-    this.#nodes = new Map([...ir.matchAll(/^!(\d+) = (.*)$/gm)].map(([, id, text]) => [id, text]));
-    this.libraryFolder = libraryFolder;
-  }
-
-  /**
-   * @param {string | undefined} id
-   * @param {string} name
-   */
-  #field(id, name) {
-    return new RegExp(`\\b${name}: [!"]?([^,")]*)`).exec(this.#nodes.get(id) ?? '')?.[1];
-  }
-
-  /** @param {string} instruction */
-  placeOf(instruction) {
-    let id = /!dbg !(\d+)/.exec(instruction)?.[1];
-    for (; id; id = this.#field(id, 'inlinedAt')) {
-      const file = this.#field(this.#field(this.#field(id, 'scope'), 'file'), 'filename') ?? '';
-      const line = Number(this.#field(id, 'line'));
-      if (line > 0 && !file.includes(`${basename(this.libraryFolder)}/`)) return { file, line };
-    }
-    return undefined;
-  }
-}
 
 /**
  * @param {string} line one instruction
@@ -97,10 +63,9 @@ function accessesOf(line) {
 
 /**
  * @param {string} ir
- * @param {string} libraryFolder where the simulator's <metal_stdlib> is
+ * @param {DebugInfo} debugInfo
  */
-function instrument(ir, libraryFolder) {
-  const debugInfo = new DebugInfo(ir, libraryFolder);
+function instrument(ir, debugInfo) {
   /** @type {string[]} */
   const globals = [];
   /** @type {Map<string, string>} */

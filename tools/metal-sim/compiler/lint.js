@@ -170,34 +170,14 @@ function knownAttributes(node) {
   return unknown && `unknown attribute [[${unknown}]]`;
 }
 
-/**
- * Whether a variable is declared as size_t or ptrdiff_t, or as a struct that holds one.
- * @param {Node} variable
- * @param {Declarations} shader
- * @param {Set<Node>} seen
- * @returns {boolean}
- */
-function holdsSizeType(variable, shader, seen = new Set()) {
-  if (seen.has(variable)) return false;
-  seen.add(variable);
-  const words = variable.writtenType.split(/\W+/);
-  if (words.includes('size_t') || words.includes('ptrdiff_t')) return true;
-  return shader.nodes
-    .filter(
-      ({ kind, parent }) => kind === 'FieldDecl' && parent?.name && words.includes(parent.name),
-    )
-    .some((field) => holdsSizeType(field, shader, seen));
-}
-
 /** @type {Rule} */
-function kernelArgument(node, shader) {
+function kernelArgument(node) {
   if (node.kind !== 'ParmVarDecl' || !isKernel(node.parent)) return false;
   const [input, index] = inputOf(node) ?? [];
   if (!input) return `${node.name} needs an attribute, such as [[buffer(0)]]`;
   if (input === 'buffer' || input === 'threadgroup') {
     const space = input === 'buffer' ? /__global_(device|host).*[*&]/ : /__local.*[*&]/;
     if (!space.test(node.type)) return `${node.name} has the wrong address space for [[${input}]]`;
-    if (holdsSizeType(node, shader)) return `${node.name} cannot hold size_t or ptrdiff_t`;
     return (Number(index) < 0 || Number(index) > 30) && `${node.name}: an index is from 0 to 30`;
   }
   const scalar = /^(const )?unsigned (int|short)$/.test(node.type);

@@ -110,6 +110,9 @@ function describeKernel({ name, pointer, node }, id, shader, preprocessed) {
     .filter(({ kind }) => kind === 'VarDecl')
     .map(({ attributes }) => Number(attributes.get('metalsim_variable') ?? 0))
     .reduce((sum, bytes) => sum + Math.ceil(bytes / 16) * 16, 0);
+  const usesMatrices = [node, ...reached].some((user) =>
+    user.descendants().some(({ text }) => /'simdgroup_(load|store|multiply\w*)'/.test(text)),
+  );
   const maxThreads = node.attributes.get('max_total_threads_per_threadgroup') ?? 1024;
 
   return {
@@ -121,7 +124,7 @@ function describeKernel({ name, pointer, node }, id, shader, preprocessed) {
       bound.array,
       constants.array,
     ].join('\n'),
-    item: `{"${name}", specialize${id}, metalsim_entry${id}, ${bound.value}, ${constants.value}, ${threadgroupBytes}, ${maxThreads}}`,
+    item: `{"${name}", specialize${id}, metalsim_entry${id}, ${bound.value}, ${constants.value}, ${threadgroupBytes}, ${maxThreads}, ${usesMatrices}}`,
   };
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <mutex>
+#include <regex>
 
 namespace metalsim {
 namespace {
@@ -46,6 +47,15 @@ bool returnsNil(const char* selector) {
   bool matches = false;
   withState([&](State& state) { matches = state.settings.nilFrom == selector; });
   return matches;
+}
+
+bool chooses(const std::string& pattern, const std::string& label) {
+  return pattern == "*" || (!pattern.empty() && std::regex_search(label, std::regex(pattern)));
+}
+
+bool& isJsThread() {
+  thread_local bool isJs = false;
+  return isJs;
 }
 
 void reportViolation(const std::string& message) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -16,6 +17,7 @@
 namespace metalsim {
 
 Order order;
+Work metalsim_work;
 
 namespace {
 
@@ -34,6 +36,7 @@ struct Region {
   bool observed = false;  // there is more to do for an access than to check its bounds
   bool isDevice = false;
   const char* name = "";
+  Footprint* footprint = nullptr;
 
   bool holds(uintptr_t address, size_t count) const {
     return address - start < bytes && count <= bytes - (address - start);
@@ -51,9 +54,8 @@ class Memory {
   void begin(const Dispatch& dispatch, const Settings& settings, Invocation& invocation) {
     dispatch_ = &dispatch;
     tracing_ = settings.trace;
-    corrupting_ = !settings.wrongKernel.empty() &&
-                  (settings.wrongKernel == "*" ||
-                   std::strstr(dispatch.kernel->name, settings.wrongKernel.c_str()) != nullptr);
+    corrupting_ = !settings.wrongKernel.empty() && chooses(settings.wrongKernel, dispatch.label());
+    if (tracing_) trace_.begin(dispatch);
     std::fill_n(regions_.begin(), regionCount_, Region());
     regionCount_ = 0;
     arenaUsed_ = 0;
@@ -74,9 +76,13 @@ class Memory {
     }
   }
 
+  void endThreadgroup() {
+    if (tracing_) trace_.endThreadgroup();
+  }
+
   void end() {
     for (std::byte* byte : std::exchange(toCorrupt_, {})) *byte ^= std::byte{0x10};
-    if (tracing_) trace_.publish(*dispatch_);
+    if (tracing_) trace_.publish();
   }
 
   void* variable(unsigned ordinal, size_t bytes, size_t alignment) {
@@ -88,26 +94,64 @@ class Memory {
 
   template <bool kStore, bool kAtomic>
   void access(std::byte* pointer, size_t bytes, Site& site) {
+    const Region* region = check<kStore, kAtomic>(pointer, bytes, site);
+    if (!kStore && tracing_ && region != nullptr && region->isDevice) [[unlikely]] {
+      trace_.record(site, order.thread(), pointer, bytes);
+    }
+  }
+
+  // Which lane moves which element is not specified, so the first lane stands for them all. The
+  // trace has two elements for each lane.
+  template <bool kStore>
+  void accessMatrix(const MatrixMemory& matrix, Place place) {
+    const unsigned elementBytes = matrix.ofHalves ? 2 : 4;
+    Site& site = matrixSites_[{place.file, place.line}];
+    site = {place.file, place.line, elementBytes, site.lastRegion};
+    const unsigned running = order.thread();
+    const unsigned first = running - running % dispatch_->simdWidth;
+    order.setThread(first);
+    for (size_t row = 0; row < 8; row++) {
+      auto* start = reinterpret_cast<std::byte*>(matrix.start + row * matrix.rowBytes);
+      const Region* region = check<kStore, false>(start, size_t{8} * elementBytes, site);
+      if (kStore || !tracing_ || region == nullptr || !region->isDevice) continue;
+      for (size_t pair = 0; pair < 4; pair++) {
+        const size_t bytes = size_t{2} * elementBytes;
+        trace_.record(site, first + 4 * row + pair, start + pair * bytes, bytes);
+      }
+    }
+    order.setThread(running);
+  }
+
+ private:
+  // Gives the access's region, or null if it is to one of the shader's own constants.
+  template <bool kStore, bool kAtomic>
+  [[gnu::always_inline]] const Region* check(std::byte* pointer, size_t bytes, Site& site) {
     const uintptr_t address = addressOf(pointer);
     if (!regions_[site.lastRegion].holds(address, bytes)) [[unlikely]] {
-      if (bytes == 0 || !locate(pointer, bytes, site, kStore)) return;
+      if (bytes == 0 || !locate(pointer, bytes, site, kStore)) return nullptr;
     }
     const Region& region = regions_[site.lastRegion];
     if ((address & (site.alignment - 1)) != 0) [[unlikely]] {
       failAccess(site, kStore, address, bytes, region,
                  concat("is not aligned to ", site.alignment));
     }
+    Work& work = metalsim_work;
+    if (region.isDevice) {
+      (kStore ? work.deviceBytesWritten : work.deviceBytesRead) += bytes;
+    } else if (region.kind == Kind::Threadgroup) {
+      (kStore ? work.threadgroupBytesWritten : work.threadgroupBytesRead) += bytes;
+    }
     if (kStore || region.observed) observe<kStore, kAtomic>(pointer, bytes, site, region);
+    return &region;
   }
 
- private:
   void add(const Region& region) { regions_.at(regionCount_++) = region; }
 
   void addBuffer(const Binding& binding) {
     const bool writable = binding.argument->element.writable;
-    const bool isDevice = binding.argument->space == Space::Device;
     add({addressOf(binding.data), binding.bytes, writable ? Kind::Writable : Kind::ReadOnly,
-         writable || (tracing_ && isDevice), isDevice, binding.argument->name});
+         writable || binding.footprint != nullptr, binding.argument->space == Space::Device,
+         binding.argument->name, binding.footprint});
   }
 
   // The result has the alignment that was asked for, and no better.
@@ -143,7 +187,7 @@ class Memory {
   [[gnu::noinline]] void observe(std::byte* pointer, size_t bytes, Site& site,
                                  const Region& region) {
     if (region.kind == Kind::Private) return;
-    if (!kStore && tracing_ && region.isDevice) trace_.record(site, pointer, bytes, order);
+    if (region.footprint != nullptr) region.footprint->add(pointer, bytes, kStore);
     if (region.kind == Kind::ReadOnly) {
       if (kStore)
         failAccess(site, kStore, addressOf(pointer), bytes, region, "is to read-only memory");
@@ -257,6 +301,7 @@ class Memory {
 
   Shadow deviceShadow_{kDevicePages};
   Shadow threadgroupShadow_{SIZE_MAX};
+  std::map<std::pair<const char*, unsigned>, Site> matrixSites_;
   Trace trace_;
   std::set<std::byte*> toCorrupt_;
 };
@@ -270,7 +315,13 @@ void beginAccesses(const Dispatch& dispatch, const Settings& settings, Invocatio
   memory->begin(dispatch, settings, invocation);
 }
 
+void endThreadgroupAccesses() { memory->endThreadgroup(); }
+
 void endAccesses() { memory->end(); }
+
+void checkMatrixAccess(const MatrixMemory& matrix, Place place, bool isStore) {
+  isStore ? memory->accessMatrix<true>(matrix, place) : memory->accessMatrix<false>(matrix, place);
+}
 
 void* threadgroupVariable(unsigned ordinal, unsigned long bytes, unsigned long alignment) {
   return memory->variable(ordinal, bytes, alignment);

@@ -49,7 +49,6 @@ class Order {
   // After two million threadgroups and barriers in one dispatch, stamps no longer tell times apart.
   bool isExhausted() const { return now_ == kLast; }
 
-  Stamp threadgroupStart() const { return groupStart_; }
   bool isOfThisThreadgroup(Stamp stamp) const { return stamp >= groupStart_; }
 
   // For a stamp of this threadgroup.

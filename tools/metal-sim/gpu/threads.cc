@@ -13,6 +13,7 @@
 #include "gpu/dispatch.h"
 #include "gpu/fiber.h"
 #include "gpu/lanes.h"
+#include "gpu/matrices.h"
 #include "gpu/memory.h"
 
 namespace metalsim {
@@ -20,20 +21,28 @@ namespace {
 
 constexpr unsigned kMaxSimdWidth = 64;
 
-enum class Status : uint8_t { New, AtSimdFunction, AtSimdBarrier, AtBarrier, Ended };
+enum class Status : uint8_t {
+  New,
+  AtSimdFunction,
+  AtSimdBarrier,
+  AtProduct,
+  AtMatrixStore,
+  AtBarrier,
+  Ended
+};
 
 struct Thread {
   Status status = Status::New;
   LaneOp op{};
   LaneType type{};
-  unsigned operand = 0;  // of a shuffle, or the fences of a barrier
+  unsigned operand = 0;  // of a shuffle; the fences of a barrier; whether a product is of halves
   Place place{};
   Fiber* fiber = nullptr;
   LaneValue value{};
 
   bool waitsWith(const Thread& other) const {
-    return status == other.status && place.line == other.place.line &&
-           place.file == other.place.file && (status != Status::AtSimdFunction || op == other.op);
+    return status == other.status && place == other.place &&
+           (status != Status::AtSimdFunction || op == other.op);
   }
 
   std::string whereabouts() const {
@@ -43,17 +52,20 @@ struct Thread {
 
 class Scheduler {
  public:
-  std::string run(const Dispatch& dispatch, const Settings& settings) {
+  std::string run(const Dispatch& dispatch, const Settings& settings, Work& spent) {
     dispatch_ = &dispatch;
-    brokenSimd_ = settings.brokenSimd;
+    settings_ = &settings;
+    spent_ = &spent;
+    work_ = peakThreadgroup_ = metalsim_work = {};
+    matrices.beginDispatch(settings.matrices);
     reversed_ = !reversed_;
     failure_.clear();
     idleFibers_.clear();
     startedFibers_ = 0;
     width_ = dispatch.simdWidth;
-    threadCount_ = dispatch.threads[0] * dispatch.threads[1] * dispatch.threads[2];
+    threadCount_ = dispatch.threadCount();
     scatteredLanes_ = settings.scatteredLanes && threadCount_ % 16 == 0;
-    simdgroupCount_ = (threadCount_ + width_ - 1) / width_;
+    simdgroupCount_ = dispatch.simdgroupCount();
     groupCount_ = dispatch.threadgroupCount();
     groupsBegun_ = 0;
     for (int axis = 0; axis < 3; axis++) {
@@ -71,10 +83,16 @@ class Scheduler {
       resume(host_, nextThread());
     }
     endAccesses();
+    withState([&](State& state) {
+      KernelCounters& counters = state.counters.kernels[dispatch.kernel->name];
+      counters.work.add(work_);
+      counters.peakThreadgroup.raiseTo(peakThreadgroup_);
+    });
     return failure_;
   }
 
   Thread& current() { return *current_; }
+  unsigned currentLane() const { return order.thread() % Matrices::kLanes; }
   const Dispatch& dispatch() const { return *dispatch_; }
 
   // Returns once the other threads have caught up.
@@ -109,6 +127,8 @@ class Scheduler {
       resume(fiber, nextThread());
     }
   }
+
+  Matrices matrices;
 
  private:
   unsigned indexOf(const Thread& thread) const { return &thread - threads_.data(); }
@@ -160,6 +180,14 @@ class Scheduler {
     beginSimdgroup(0);
   }
 
+  void endThreadgroup() {
+    endThreadgroupAccesses();
+    const Work work = std::exchange(metalsim_work, {});
+    work_.add(work);
+    spent_->add(work);
+    peakThreadgroup_.raiseTo(work);
+  }
+
   void beginSimdgroup(unsigned turn) {
     simdgroupTurn_ = turn;
     simdgroup_ = inTurn(turn, simdgroupCount_);
@@ -180,22 +208,27 @@ class Scheduler {
 
   // Every lane has had its turn. Finds the next lanes to run, if there are any.
   [[gnu::noinline]] bool advance() {
+    matrices.endTurns();
     if (releaseLanes()) {
       laneTurn_ = 0;
     } else if (simdgroupTurn_ + 1 < simdgroupCount_) {
       beginSimdgroup(simdgroupTurn_ + 1);
     } else if (releaseThreadgroup()) {
       beginSimdgroup(0);
-    } else if (groupsBegun_ < groupCount_) {
-      beginThreadgroup();
     } else {
-      return false;
+      endThreadgroup();
+      if (groupsBegun_ == groupCount_ || settings_->isTooLong(*spent_)) return false;
+      beginThreadgroup();
     }
     return true;
   }
 
   void requireTogether(Thread& first, const Thread& other, const char* what) {
-    if (other.waitsWith(first)) return;
+    if (!other.waitsWith(first)) [[unlikely]]
+      failApart(first, other, what);
+  }
+
+  [[noreturn, gnu::noinline]] void failApart(Thread& first, const Thread& other, const char* what) {
     current_ = &first;
     fail(first.place,
          concat("divergent ", what, ": thread ", indexOf(other), " ", other.whereabouts()));
@@ -203,29 +236,46 @@ class Scheduler {
 
   bool releaseLanes() {
     const auto first = std::ranges::find_if(lanes_, [](const Thread& lane) {
-      return lane.status == Status::AtSimdFunction || lane.status == Status::AtSimdBarrier;
+      return lane.status != Status::AtBarrier && lane.status != Status::Ended;
     });
     if (first == lanes_.end()) return false;
-    if (first->status == Status::AtSimdBarrier) {
+    if (first->status == Status::AtSimdFunction) {
+      applySimdFunction(*first);
+    } else if (first->status == Status::AtSimdBarrier) {
       for (const Thread& lane : lanes_) requireTogether(*first, lane, "SIMD-group barrier");
       order.simdgroupBarrier(simdgroup_, first->operand);
-      return true;
+      metalsim_work.simdBarriers++;
+    } else {
+      applyMatrixOperation(*first);
     }
-    // Lanes that have returned are inactive, and take no part.
+    return true;
+  }
+
+  void applyMatrixOperation(Thread& first) {
+    for (const Thread& lane : lanes_) requireTogether(first, lane, "matrix operation");
+    if (lanes_.size() != Matrices::kLanes) {
+      fail(first.place, concat("a matrix operation in a SIMD group of ", lanes_.size(), " lanes"));
+    }
+    first.status == Status::AtProduct ? matrices.multiply(first.operand != 0)
+                                      : matrices.store(first.place);
+  }
+
+  // Lanes that have returned are inactive, and take no part.
+  void applySimdFunction(Thread& first) {
+    metalsim_work.simdFunctions++;
     std::array<LaneValue, kMaxSimdWidth> values;
     size_t active = 0;
     for (Thread& lane : lanes_) {
       if (lane.status == Status::Ended) continue;
-      requireTogether(*first, lane, "SIMD-group function");
-      values[active++] = isShuffle(first->op) ? valueReadBy(lane, *first) : lane.value;
+      requireTogether(first, lane, "SIMD-group function");
+      values[active++] = isShuffle(first.op) ? valueReadBy(lane, first) : lane.value;
     }
-    if (brokenSimd_) return true;
-    if (!isShuffle(first->op)) reduceLanes(first->op, first->type, {values.data(), active});
+    if (settings_->brokenSimd) return;
+    if (!isShuffle(first.op)) reduceLanes(first.op, first.type, {values.data(), active});
     active = 0;
     for (Thread& lane : lanes_) {
       if (lane.status != Status::Ended) lane.value = values[active++];
     }
-    return true;
   }
 
   LaneValue valueReadBy(Thread& reader, const Thread& first) {
@@ -247,13 +297,17 @@ class Scheduler {
     if (first == all.end()) return false;
     for (const Thread& thread : all) requireTogether(*first, thread, "threadgroup barrier");
     order.threadgroupBarrier(first->operand);
+    metalsim_work.barriers++;
     return true;
   }
 
   const Dispatch* dispatch_ = nullptr;
+  const Settings* settings_ = nullptr;
+  Work* spent_ = nullptr;
+  Work work_;
+  Work peakThreadgroup_;
   Invocation invocation_{};
   std::string failure_;
-  bool brokenSimd_ = false;
   bool scatteredLanes_ = false;
   bool reversed_ = false;
   bool specialized_ = false;
@@ -290,9 +344,9 @@ Fiber* Scheduler::takeFiber() {
 
 }  // namespace
 
-std::string execute(const Dispatch& dispatch, const Settings& settings) {
+std::string execute(const Dispatch& dispatch, const Settings& settings, Work& spent) {
   scheduler = &immortal<Scheduler>();
-  return scheduler->run(dispatch, settings);
+  return scheduler->run(dispatch, settings, spent);
 }
 
 void failThread(Place place, std::string&& what) { scheduler->fail(place, std::move(what)); }
@@ -312,6 +366,27 @@ LaneValue acrossLanes(LaneOp op, LaneType type, LaneValue value, unsigned operan
   self.value = value;
   scheduler->wait(Status::AtSimdFunction, operand, place);
   return self.value;
+}
+
+ElementPair diagonalMatrix(float value) {
+  return scheduler->matrices.diagonal(scheduler->currentLane(), value);
+}
+
+ElementPair loadMatrix(const MatrixMemory& memory, Place place) {
+  return scheduler->matrices.load(scheduler->currentLane(), memory, place);
+}
+
+void storeMatrix(ElementPair elements, const MatrixMemory& memory, Place place) {
+  scheduler->matrices.offerStore(scheduler->currentLane(), elements, memory);
+  scheduler->wait(Status::AtMatrixStore, 0, place);
+}
+
+ElementPair multiplyMatrices(ElementPair a, ElementPair b, ElementPair c, bool inHalves,
+                             Place place) {
+  const unsigned lane = scheduler->currentLane();
+  scheduler->matrices.offerProduct(lane, a, b, c);
+  scheduler->wait(Status::AtProduct, inHalves ? 1 : 0, place);
+  return scheduler->matrices.product(lane);
 }
 
 long functionConstant(unsigned index) {

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
+#include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "gpu/memory.h"
@@ -10,23 +13,34 @@ namespace metalsim {
 
 class Trace {
  public:
-  void record(const Site& site, const std::byte* address, size_t bytes, const Order& order);
+  void begin(const Dispatch& dispatch);
+  void record(const Site& site, unsigned thread, const std::byte* address, size_t bytes);
+  void endThreadgroup();
 
-  // Adds an entry for each buffer to the simulator's trace, and forgets the loads.
-  void publish(const Dispatch& dispatch);
+  // Adds an entry for each buffer to the simulator's trace.
+  void publish();
 
   struct Load {
-    Stamp threadgroup;
-    unsigned simdgroup;
     const Site* site;
     unsigned thread;
-    size_t repeat;  // how often the thread had passed the site before
+    unsigned repeat;  // how often the thread had passed the site before
     const std::byte* start;
     const std::byte* end;
   };
 
  private:
-  std::vector<Load> loads_;
+  struct Buffer {
+    const std::byte* start = nullptr;
+    Loads summary;
+    std::unordered_map<uint64_t, Loads::Spot> spots;  // by offset and width
+  };
+
+  Buffer& bufferOf(const Load& load) { return buffers_.upper_bound(load.start)->second; }
+  void addSimdLoad(std::span<const Load> lanes);
+
+  unsigned simdWidth_ = 0;
+  std::map<const std::byte*, Buffer> buffers_;  // by their ends
+  std::vector<Load> loads_;                     // of the running threadgroup
 };
 
 }  // namespace metalsim

@@ -54,6 +54,8 @@ std::byte* mapGarbage(size_t bytes) {
   std::byte* _memory;
   NSUInteger _length;
   MTLResourceOptions _options;
+  History _history;
+  int _holders;  // guarded by the state's lock
 }
 
 - (instancetype)initWithLength:(NSUInteger)length options:(MTLResourceOptions)options {
@@ -62,10 +64,12 @@ std::byte* mapGarbage(size_t bytes) {
   if (_memory == nullptr) return nil;
   _length = length;
   _options = options;
+  if (self.hazardTrackingMode == MTLHazardTrackingModeUntracked) _history.stopTracking();
   withState([&](State& state) {
     state.counters.buffersAllocated++;
     state.liveBuffers++;
     state.liveBytes += length;
+    state.allocatedBytes += wholePages(length);
   });
   return self;
 }
@@ -77,11 +81,28 @@ std::byte* mapGarbage(size_t bytes) {
   withState([&](State& state) {
     state.liveBuffers--;
     state.liveBytes -= length;
+    state.allocatedBytes -= wholePages(length);
   });
 }
 
 - (std::byte*)memory {
   return _memory;
+}
+
+- (History&)history {
+  return _history;
+}
+
+- (void)changeHolders:(int)change {
+  withState([&](State& state) {
+    if (_holders > 0) state.residentBytes -= _length;
+    _holders += change;
+    if (_holders > 0) state.residentBytes += _length;
+  });
+}
+
+- (NSUInteger)allocatedSize {
+  return wholePages(_length);
 }
 
 - (NSUInteger)length {

@@ -1,3 +1,6 @@
+#include <cstdlib>
+#include <cstring>
+
 #include "metal/objects.h"
 #include "objc/runtime.h"
 
@@ -36,6 +39,34 @@ using namespace metalsim;
   return currentSettings().recommendedMaxWorkingSetSize;
 }
 
+- (NSUInteger)currentAllocatedSize {
+  NSUInteger bytes = 0;
+  withState([&](State& state) { bytes = state.allocatedBytes + state.settings.allocatedByOthers; });
+  return bytes;
+}
+
+- (BOOL)supportsFamily:(MTLGPUFamily)family {
+  const NSInteger needed = family == MTLGPUFamilyMetal3 ? MTLGPUFamilyApple7 : family;
+  return needed <= 1000 + static_cast<NSInteger>(currentSettings().gpuFamily);
+}
+
+- (id<MTLSharedEvent>)newSharedEvent {
+  return returnsNil("newSharedEvent") ? nil : [SimEvent new];
+}
+
+- (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
+                                               error:(NSError**)error {
+  if (currentSettings().macOS < 15 || ![self supportsFamily:MTLGPUFamilyApple6]) {
+    reportViolation("a residency set needs macOS 15, and a GPU of family Apple6 or later");
+  } else if (descriptor == nil) {
+    reportViolation("a residency set's descriptor is nil");
+  } else if (!returnsNil("newResidencySet")) {
+    return [SimResidencySet new];
+  }
+  if (error != nullptr) *error = makeError(1, "no residency set");
+  return nil;
+}
+
 - (id<MTLCommandQueue>)newCommandQueue {
   return returnsNil("newCommandQueue") ? nil : [SimQueue new];
 }
@@ -69,6 +100,12 @@ id<MTLDevice> metalsim::theDevice() {
     return (__bridge_retained void*)[SimDevice new];
   }();
   return (__bridge id<MTLDevice>)device;
+}
+
+bool metalsim_available(const char* versions) {
+  const char* macOS = std::strstr(versions, "macOS ");
+  return macOS == nullptr ||
+         std::strtoul(macOS + std::strlen("macOS "), nullptr, 10) <= currentSettings().macOS;
 }
 
 id<MTLDevice> MTLCreateSystemDefaultDevice() {

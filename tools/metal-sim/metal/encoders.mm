@@ -29,9 +29,6 @@ struct Slot {
 
 std::string checkRange(const char* role, id<MTLBuffer> buffer, size_t offset, size_t bytes) {
   if (buffer == nil) return concat("the ", role, " is nil");
-  if (buffer.hazardTrackingMode == MTLHazardTrackingModeUntracked) {
-    return concat("the ", role, " is untracked, so nothing orders the encoders that use it");
-  }
   if (offset < buffer.length && bytes <= buffer.length - offset) return {};
   return concat(bytes, " bytes at offset ", offset, " are beyond the ", role, " of ", buffer.length,
                 " bytes");
@@ -99,6 +96,30 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
   });
 }
 
+std::string runDispatch(Dispatch& dispatch, const std::vector<Slot>& slots, const Run& run) {
+  for (size_t i = 0; i < slots.size(); i++) {
+    if (slots[i].buffer != nil) dispatch.bindings[i].footprint = [slots[i].buffer history].watch();
+  }
+  std::string violation = execute(dispatch, run.settings, run.spent);
+  for (size_t i = 0; i < slots.size(); i++) {
+    if (slots[i].buffer == nil) continue;
+    const std::string race = [slots[i].buffer history].settle(run.timeline, run.past);
+    if (violation.empty() && !race.empty()) {
+      violation = concat(dispatch.bindings[i].argument->name, " ", race);
+    }
+  }
+  return violation;
+}
+
+// Counts one side of a blit, and returns the violation if it races.
+std::string touch(id<MTLBuffer> buffer, size_t offset, size_t bytes, bool isStore, const Run& run) {
+  (isStore ? run.spent.deviceBytesWritten : run.spent.deviceBytesRead) += bytes;
+  History& history = [static_cast<SimBuffer*>(buffer) history];
+  if (Footprint* noted = history.watch()) noted->add(memoryOf(buffer) + offset, bytes, isStore);
+  const std::string race = history.settle(run.timeline, run.past);
+  return race.empty() ? race : concat("a blit's ", isStore ? "destination " : "source ", race);
+}
+
 }  // namespace
 
 @interface SimEncoder () {
@@ -152,11 +173,7 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
 }
 
 - (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index {
-  if (![self acceptIndex:index]) return;
-  const bool isBound = buffer != nil && buffer == _slots[index].buffer;
-  if ([self accept:isBound ? concat("the buffer is already bound at index ", index) : ""]) {
-    [self place:buffer offset:offset atIndex:index];
-  }
+  if ([self acceptIndex:index]) [self place:buffer offset:offset atIndex:index];
 }
 
 - (void)setBufferOffset:(NSUInteger)offset atIndex:(NSUInteger)index {
@@ -195,7 +212,7 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
   }
 }
 
-// Adds the kernel's arguments to `dispatch` and what holds their memory to `held`.
+// Adds the kernel's arguments to `dispatch` and for each what holds its memory to `held`.
 - (std::string)bind:(Dispatch&)dispatch holding:(std::vector<Slot>&)held {
   for (const Argument& argument : dispatch.kernel->arguments) {
     if (argument.condition >= 0) {
@@ -208,30 +225,35 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
         return concat(argument.name, " has no threadgroup memory at index ", argument.index);
       }
       dispatch.bindings.push_back({&argument, nullptr, bytes});
+      held.emplace_back();
       continue;
     }
     const Slot& slot = _slots[argument.index];
     const std::string violation = checkSlot(argument, slot);
     if (!violation.empty()) return concat(argument.name, " ", violation);
-    dispatch.bindings.push_back({&argument, slot.data, slot.bytes});
+    dispatch.bindings.push_back({&argument, slot.data, slot.bytes, slot.offset});
     held.push_back(slot);
   }
-  // Lengths that were set for an earlier kernel still count.
-  size_t total = dispatch.kernel->threadgroupBytes;
-  for (const size_t bytes : _threadgroupBytes) total += bytes;
+  const size_t total = [self threadgroupBytesOf:*dispatch.kernel];
   return total <= kMaxThreadgroupBytes
              ? ""
              : concat(total, " bytes of threadgroup memory are over 32 KB");
 }
 
+// Lengths that were set for an earlier kernel still count.
+- (size_t)threadgroupBytesOf:(const Kernel&)kernel {
+  size_t total = kernel.threadgroupBytes;
+  for (const size_t bytes : _threadgroupBytes) total += bytes;
+  return total;
+}
+
 - (void)dispatchThreadgroups:(MTLSize)threadgroups threadsPerThreadgroup:(MTLSize)threads {
   if (_pipeline == nil) return [_commandBuffer refuse:"a dispatch with no pipeline"];
-  Dispatch dispatch = {.kernel = _pipeline->_specialization.kernel,
-                       .constants = _pipeline->_specialization.constants,
-                       .bindings = {},
-                       .threadgroups = toArray(threadgroups),
-                       .threads = toArray(threads),
-                       .simdWidth = unsigned(_pipeline.threadExecutionWidth)};
+  Dispatch dispatch = {_pipeline->_specialization,
+                       {},
+                       toArray(threadgroups),
+                       toArray(threads),
+                       unsigned(_pipeline.threadExecutionWidth)};
   const char* name = dispatch.kernel->name;
   const auto named = [name](const std::string& violation) {
     return violation.empty() ? violation : concat(name, ": ", violation);
@@ -243,13 +265,17 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
       ![self accept:named(checkAliases(dispatch.bindings))]) {
     return;
   }
+  const uint64_t threadgroupBytes = [self threadgroupBytesOf:*dispatch.kernel];
   withState([&](State& state) {
     state.counters.dispatches++;
-    state.counters.kernels[name].dispatches++;
-    state.counters.kernels[name].threadgroups += dispatch.threadgroupCount();
+    KernelCounters& counters = state.counters.kernels[name];
+    counters.dispatches++;
+    counters.threadgroups += dispatch.threadgroupCount();
+    counters.simdgroups += dispatch.threadgroupCount() * dispatch.simdgroupCount();
+    counters.threadgroupMemory = std::max(counters.threadgroupMemory, threadgroupBytes);
   });
   Command command = [named, dispatch = std::move(dispatch), held = std::move(held)](
-                        const Settings& settings) { return named(execute(dispatch, settings)); };
+                        const Run& run) mutable { return named(runDispatch(dispatch, held, run)); };
   [_commandBuffer append:std::move(command)];
 }
 
@@ -286,9 +312,10 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
                    writing:{memoryOf(destination) + destinationOffset, size}]) {
     return;
   }
-  const Command command = [=](const Settings&) {
+  const Command command = [=](const Run& run) {
     std::memcpy(memoryOf(destination) + destinationOffset, memoryOf(source) + sourceOffset, size);
-    return std::string();
+    const std::string race = touch(source, sourceOffset, size, false, run);
+    return race.empty() ? touch(destination, destinationOffset, size, true, run) : race;
   };
   [_commandBuffer append:command];
 }
@@ -298,9 +325,9 @@ bool overlapsAny(Range range, const std::vector<Range>& others) {
       ![self acceptReading:{} writing:{memoryOf(buffer) + range.location, range.length}]) {
     return;
   }
-  const Command command = [=](const Settings&) {
+  const Command command = [=](const Run& run) {
     std::memset(memoryOf(buffer) + range.location, value, range.length);
-    return std::string();
+    return touch(buffer, range.location, range.length, true, run);
   };
   [_commandBuffer append:command];
 }

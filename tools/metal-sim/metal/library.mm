@@ -1,9 +1,11 @@
 // Libraries, functions and pipelines. Shaders were compiled with the addon, and are found by
 // source.
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <mutex>
 #include <string_view>
+#include <thread>
 
 #include "metal/objects.h"
 
@@ -186,14 +188,19 @@ bool metalsim::registerShader(const Shader* shader) {
                                 " bytes of threadgroup memory, over the limit of 32 KB"));
   }
   const Settings settings = currentSettings();
-  if (!settings.pipelineError.empty()) {
+  const std::string label = source->_specialization.label();
+  std::this_thread::sleep_for(std::chrono::milliseconds(settings.pipelineMs));
+  if (kernel.usesMatrices && (settings.matrices == "absent" || settings.simdWidth != 32)) {
+    return fail(error, MTLLibraryErrorCompileFailure, "this GPU has no SIMD-group matrices");
+  }
+  if (!settings.pipelineError.empty() && chooses(settings.failingKernel, label)) {
     return fail(error, MTLLibraryErrorCompileFailure, settings.pipelineError);
   }
   _specialization = source->_specialization;
   _maxThreads =
       std::min<NSUInteger>({kernel.maxThreads, settings.maxThreadsPerPipeline, kMaxThreads});
   _simdWidth = settings.simdWidth;
-  count(&Counters::pipelines);
+  withState([&](State& state) { state.counters.built.push_back({label, isJsThread()}); });
   return self;
 }
 

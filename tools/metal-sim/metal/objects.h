@@ -5,23 +5,29 @@
 
 #include <atomic>
 #include <functional>
-#include <map>
 #include <string>
 #include <vector>
 
 #include "control/control.h"
 #include "gpu/dispatch.h"
+#include "metal/hazards.h"
 #include "objc/foundation.h"
 
 namespace metalsim {
 
-// Encoded work. It holds on to what it uses, and returns its violation if it has one.
-using Command = std::function<std::string(const Settings&)>;
-
-struct Specialization {
-  const Kernel* kernel = nullptr;
-  std::map<unsigned, uint32_t> constants;
+// What a command runs with.
+struct Run {
+  const Settings& settings;
+  Work& spent;         // by its command buffer
+  Timeline& timeline;  // of its queue
+  const Clock& past;   // what has ended before all work that is still to run
 };
+
+// Encoded work. It holds on to what it uses, and returns its violation if it has one.
+using Command = std::function<std::string(const Run&)>;
+
+// Tells the queues that the host has signalled an event.
+void wakeQueues();
 
 id<MTLDevice> theDevice() NS_RETURNS_RETAINED;
 
@@ -36,6 +42,19 @@ id<MTLDevice> theDevice() NS_RETURNS_RETAINED;
 - (instancetype)initWithLength:(NSUInteger)length options:(MTLResourceOptions)options;
 // Unlike `contents`, this is there for private storage too.
 - (std::byte*)memory;
+- (metalsim::History&)history;
+// It is resident while anything holds it so.
+- (void)changeHolders:(int)change;
+@end
+
+@interface SimResidencySet : SimObject <MTLResidencySet>
+- (void)changeHolders:(int)change;
+@end
+
+@interface SimEvent : SimObject <MTLSharedEvent>
+- (void)signal:(uint64_t)value after:(metalsim::Clock)clock;
+// If it has, the waiter's later passes follow the signal that took it there.
+- (bool)hasReached:(uint64_t)value telling:(metalsim::Timeline&)waiter;
 @end
 
 @interface SimLibrary : SimObject <MTLLibrary>

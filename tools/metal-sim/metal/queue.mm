@@ -1,9 +1,11 @@
 // Queues and command buffers. Committed work runs only when something cannot go on without it, on
 // the thread that needs it. With the `eager` setting a background thread runs it at once.
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -14,76 +16,157 @@ using namespace metalsim;
 @interface SimCommandBuffer () {
  @public
   SimQueue* _queue;
+  Clock _knownAtCommit;
   std::atomic<bool> _finished;  // its handlers have returned too
 }
-- (void)run;
+// Runs it to its end, or to a wait that must go on. False if it got no further.
+- (bool)advanceAfter:(const Clock&)past;
+// Fails it for the wait that it is at.
+- (void)timeOut;
 @end
 
 @interface SimQueue () {
  @public
   std::atomic<unsigned> _unfinished;
+  Timeline _timeline;
 }
 @end
 
 namespace {
 
 constexpr unsigned kMaxUnfinished = 64;
+constexpr size_t kMaxResidencySets = 32;
+
+// These errors have the words of Metal's own.
+
+NSError* timeoutError() {
+  return makeError(MTLCommandBufferErrorTimeout,
+                   "Caused GPU Timeout Error (00000002:kIOGPUCommandBufferCallbackErrorTimeout)");
+}
+
+NSError* watchdogError(const Settings& settings) {
+  if (settings.watchdogError == "timeout") return timeoutError();
+  return makeError(
+      MTLCommandBufferErrorInternal,
+      "Impacting Interactivity (0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)");
+}
+
+NSError* outOfMemoryError() {
+  return makeError(MTLCommandBufferErrorOutOfMemory,
+                   "Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)");
+}
+
+// A command, or if `event` is set, a wait for it to reach `value`.
+struct Step {
+  Command command;
+  SimEvent* event = nil;
+  uint64_t value = 0;
+};
 
 class Gpu {
  public:
-  void commit(SimCommandBuffer* commandBuffer, bool eager) {
-    const std::lock_guard lock(mutex_);
-    committed_.push_back(commandBuffer);
-    if (!eager) return;
-    if (!std::exchange(hasThread_, true)) std::thread([this] { runEagerly(); }).detach();
-    woken_ = true;
-    wake_.notify_one();
+  void commit(SimCommandBuffer* commandBuffer) {
+    {
+      const std::lock_guard lock(mutex_);
+      commandBuffer->_knownAtCommit = hostClock();
+      committed_.push_back(commandBuffer);
+    }
+    wake();
   }
 
-  // Runs the commands of `queue`, or of all queues if it is nil, until `done` or none is left.
+  // There is new work, or an event has a new value.
+  void wake() {
+    const bool eager = currentSettings().eager;
+    const std::lock_guard lock(mutex_);
+    changes_++;
+    hasEagerWork_ = hasEagerWork_ || eager;
+    if (eager && !std::exchange(hasThread_, true)) std::thread([this] { runEagerly(); }).detach();
+    changed_.notify_all();
+  }
+
+  // Runs the work of `queue` until `done` or none is left. Other queues run only while it waits.
   void runUntil(SimQueue* queue, const std::function<bool()>& done) {
     while (!done()) {
-      const std::lock_guard turn(running_);
+      std::unique_lock turn(running_);
       if (done()) return;
       @autoreleasepool {
-        SimCommandBuffer* next = takeOldest(queue);
-        if (next == nil) return;
-        [next run];
+        const uint64_t changes = changeCount();
+        const std::vector<SimCommandBuffer*> heads = oldestOfEachQueue();
+        const auto own = std::ranges::find_if(
+            heads, [&](SimCommandBuffer* head) { return head->_queue == queue; });
+        if (own == heads.end()) return;
+        if (advance(*own) || advanceAny(heads)) continue;
+
+        // Only another thread of the host can end the wait now.
+        turn.unlock();
+        if (waitForChange(changes)) continue;
+        turn.lock();
+        if (!(*own)->_finished && !advance(*own)) [*own timeOut];
       }
     }
   }
 
   void drain() {
-    runUntil(nil, [] { return false; });
+    for (bool advanced = true; advanced;) {
+      const std::lock_guard turn(running_);
+      @autoreleasepool {
+        advanced = advanceAny(oldestOfEachQueue());
+      }
+    }
   }
 
  private:
-  SimCommandBuffer* takeOldest(SimQueue* queue) {
+  std::vector<SimCommandBuffer*> oldestOfEachQueue() {
     const std::lock_guard lock(mutex_);
-    for (auto each = committed_.begin(); each != committed_.end(); ++each) {
-      SimCommandBuffer* oldest = *each;
-      if (queue != nil && oldest->_queue != queue) continue;
-      committed_.erase(each);
-      return oldest;
+    std::vector<SimCommandBuffer*> heads;
+    for (SimCommandBuffer* each : committed_) {
+      const auto isAhead = [&](SimCommandBuffer* head) { return head->_queue == each->_queue; };
+      if (std::ranges::none_of(heads, isAhead)) heads.push_back(each);
     }
-    return nil;
+    return heads;
+  }
+
+  bool advanceAny(const std::vector<SimCommandBuffer*>& heads) {
+    return std::ranges::any_of(heads, [this](SimCommandBuffer* head) { return advance(head); });
+  }
+
+  bool advance(SimCommandBuffer* commandBuffer) {
+    std::unique_lock lock(mutex_);
+    const Clock past = committed_.front()->_knownAtCommit;
+    lock.unlock();
+    const bool advanced = [commandBuffer advanceAfter:past];
+    lock.lock();
+    if (commandBuffer->_finished) std::erase(committed_, commandBuffer);
+    return advanced;
+  }
+
+  uint64_t changeCount() {
+    const std::lock_guard lock(mutex_);
+    return changes_;
+  }
+
+  bool waitForChange(uint64_t seen) {
+    const std::chrono::milliseconds patience(currentSettings().eventTimeoutMs);
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, patience, [&] { return changes_ != seen; });
   }
 
   [[noreturn]] void runEagerly() {
     for (;;) {
       {
         std::unique_lock lock(mutex_);
-        wake_.wait(lock, [this] { return std::exchange(woken_, false); });
+        changed_.wait(lock, [this] { return std::exchange(hasEagerWork_, false); });
       }
       drain();
     }
   }
 
   std::mutex running_;
-  std::mutex mutex_;  // guards what follows
-  std::deque<SimCommandBuffer*> committed_;
-  std::condition_variable wake_;
-  bool woken_ = false;
+  std::mutex mutex_;                         // guards what follows
+  std::deque<SimCommandBuffer*> committed_;  // and not finished
+  std::condition_variable changed_;
+  uint64_t changes_ = 0;
+  bool hasEagerWork_ = false;
   bool hasThread_ = false;
 };
 
@@ -91,7 +174,29 @@ class Gpu {
 
 void metalsim::drainQueues() { immortal<Gpu>().drain(); }
 
-@implementation SimQueue
+void metalsim::wakeQueues() { immortal<Gpu>().wake(); }
+
+@implementation SimQueue {
+  std::set<SimResidencySet*> _residencySets;
+}
+
+- (void)dealloc {
+  for (SimResidencySet* set : _residencySets) [set changeHolders:-1];
+}
+
+- (void)addResidencySet:(id<MTLResidencySet>)set {
+  if (set == nil) return reportViolation("a queue was given nil for a residency set");
+  auto* added = static_cast<SimResidencySet*>(set);
+  if (_residencySets.insert(added).second) [added changeHolders:1];
+  if (_residencySets.size() > kMaxResidencySets) {
+    reportViolation("a queue has more than 32 residency sets");
+  }
+}
+
+- (void)removeResidencySet:(id<MTLResidencySet>)set {
+  auto* removed = static_cast<SimResidencySet*>(set);
+  if (_residencySets.erase(removed) > 0) [removed changeHolders:-1];
+}
 
 - (id<MTLCommandBuffer>)commandBuffer {
   if (returnsNil("commandBuffer")) return nil;
@@ -112,7 +217,10 @@ void metalsim::drainQueues() { immortal<Gpu>().drain(); }
 
 @implementation SimCommandBuffer {
   std::atomic<MTLCommandBufferStatus> _status;
-  std::vector<Command> _commands;
+  std::vector<Step> _steps;
+  size_t _stepsDone;
+  Work _spent;
+  Clock _knownAtEnd;
   std::vector<MTLCommandBufferHandler> _handlers;
   NSError* _failure;  // others may see it once the status is Error
   bool _encoding;
@@ -123,7 +231,9 @@ void metalsim::drainQueues() { immortal<Gpu>().drain(); }
 }
 
 - (MTLCommandBufferStatus)status {
-  return _status;
+  const MTLCommandBufferStatus status = _status;
+  if (status >= MTLCommandBufferStatusCompleted) tellHost(_knownAtEnd);
+  return status;
 }
 
 - (NSError*)error {
@@ -143,11 +253,38 @@ void metalsim::drainQueues() { immortal<Gpu>().drain(); }
   return false;
 }
 
+- (bool)isBetweenPassesFor:(const char*)selector {
+  if (![self isOpenFor:selector]) return false;
+  if (_encoding) [self refuse:concat(selector, " while another encoder is open")];
+  return !_encoding;
+}
+
 - (bool)beginEncoder:(const char*)selector {
-  if (returnsNil(selector) || ![self isOpenFor:selector]) return false;
-  if (!std::exchange(_encoding, true)) return true;
-  [self refuse:concat(selector, " while another encoder is open")];
-  return false;
+  if (returnsNil(selector) || ![self isBetweenPassesFor:selector]) return false;
+  _encoding = true;
+  _steps.push_back({[](const Run& run) {
+    run.timeline.beginPass();
+    return std::string();
+  }});
+  return true;
+}
+
+- (bool)accept:(id<MTLEvent>)event for:(const char*)selector {
+  if (event == nil) [self refuse:concat(selector, " with no event")];
+  return event != nil && [self isBetweenPassesFor:selector];
+}
+
+- (void)encodeWaitForEvent:(id<MTLEvent>)event value:(uint64_t)value {
+  if (![self accept:event for:"encodeWaitForEvent"]) return;
+  _steps.push_back({nullptr, static_cast<SimEvent*>(event), value});
+}
+
+- (void)encodeSignalEvent:(id<MTLEvent>)event value:(uint64_t)value {
+  if (![self accept:event for:"encodeSignalEvent"]) return;
+  _steps.push_back({[=](const Run& run) {
+    [static_cast<SimEvent*>(event) signal:value after:run.timeline.afterwards()];
+    return std::string();
+  }});
 }
 
 - (id<MTLComputeCommandEncoder>)computeCommandEncoder {
@@ -161,7 +298,7 @@ void metalsim::drainQueues() { immortal<Gpu>().drain(); }
 }
 
 - (void)append:(Command)command {
-  if ([self isOpenFor:"encoding"]) _commands.push_back(std::move(command));
+  if ([self isOpenFor:"encoding"]) _steps.push_back({std::move(command)});
 }
 
 - (void)encoderEnded {
@@ -179,31 +316,77 @@ void metalsim::drainQueues() { immortal<Gpu>().drain(); }
     _failure =
         makeError(MTLCommandBufferErrorPageFault, "Caused GPU Address Fault Error (injected)");
   }
+  [self checkWorkingSet];
   _status = MTLCommandBufferStatusCommitted;
-  count(&Counters::commits);
-  immortal<Gpu>().commit(self, currentSettings().eager);
+  withState([](State& state) {
+    state.counters.commits++;
+    state.hasCommittedSinceWait = true;
+  });
+  immortal<Gpu>().commit(self);
+}
+
+// Allocating past the working set succeeds. It is the work that fails.
+- (void)checkWorkingSet {
+  id<MTLDevice> device = theDevice();
+  if (_failure == nil && device.currentAllocatedSize > device.recommendedMaxWorkingSetSize) {
+    _failure = outOfMemoryError();
+  }
 }
 
 - (void)waitUntilCompleted {
   if (_status == MTLCommandBufferStatusNotEnqueued) {
     return reportViolation("waitUntilCompleted before commit, which Metal would never return from");
   }
-  count(&Counters::waits);
+  withState([](State& state) {
+    state.counters.waits++;
+    if (std::exchange(state.hasCommittedSinceWait, false)) state.counters.roundTrips++;
+  });
   // The status changes just before the command buffer is in the queue, hence the loop.
   while (!_finished) immortal<Gpu>().runUntil(_queue, [&] { return _finished.load(); });
+  tellHost(_knownAtEnd);
 }
 
-- (void)run {
-  _status = MTLCommandBufferStatusScheduled;
-  const Settings settings = currentSettings();
-  for (const Command& command : std::exchange(_commands, {})) {
-    if (_failure != nil) break;
-    const std::string violation = command(settings);
-    if (violation.empty()) continue;
-    reportViolation(violation);
-    _failure = makeError(MTLCommandBufferErrorPageFault, violation);
+- (bool)advanceAfter:(const Clock&)past {
+  Timeline& timeline = _queue->_timeline;
+  if (_status.exchange(MTLCommandBufferStatusScheduled) == MTLCommandBufferStatusCommitted) {
+    timeline.follow(_knownAtCommit);
+    [self checkWorkingSet];
   }
+  const Settings settings = currentSettings();
+  for (const size_t first = _stepsDone; _stepsDone < _steps.size() && _failure == nil;
+       _stepsDone++) {
+    const Step& step = _steps[_stepsDone];
+    if (step.event != nil) {
+      if ([step.event hasReached:step.value telling:timeline]) continue;
+      return _stepsDone > first;
+    }
+    const std::string violation = step.command({settings, _spent, timeline, past});
+    if (!violation.empty()) {
+      reportViolation(violation);
+      _failure = makeError(MTLCommandBufferErrorPageFault, violation);
+    } else if (settings.isTooLong(_spent)) {
+      _failure = watchdogError(settings);
+    }
+  }
+  [self finish];
+  return true;
+}
+
+- (void)timeOut {
+  reportViolation(concat("a command buffer waits for an event to reach ", _steps[_stepsDone].value,
+                         ", which nothing signals"));
+  _failure = timeoutError();
+}
+
+- (void)finish {
+  _steps.clear();
+  _knownAtEnd = _queue->_timeline.afterwards();
+  withState([&](State& state) {
+    state.counters.work.add(_spent);
+    state.counters.peakCommandBuffer.raiseTo(_spent);
+  });
   _status = _failure == nil ? MTLCommandBufferStatusCompleted : MTLCommandBufferStatusError;
+  if (!_handlers.empty()) tellHost(_knownAtEnd);
   for (const MTLCommandBufferHandler& handler : std::exchange(_handlers, {})) handler(self);
   _queue->_unfinished--;
   _finished = true;

@@ -22,13 +22,6 @@ struct atomic {
 using atomic_int = atomic<int>;
 using atomic_uint = atomic<uint>;
 
-// METALSIM_SHARED(F) applies F to each address space that an atomic may be in.
-#ifdef METALSIM_CHECK
-#define METALSIM_SHARED(F) F(__attribute__((opencl_global_device))) F(__attribute__((opencl_local)))
-#else
-#define METALSIM_SHARED(F) F()
-#endif
-
 #define METALSIM_UPDATE(SPACE, NAME, BUILTIN)                                                 \
   template <class T>                                                                          \
   METALSIM_INLINE T NAME(volatile SPACE atomic<T>* object, typename atomic<T>::Value operand, \
@@ -57,7 +50,6 @@ using atomic_uint = atomic<uint>;
 
 METALSIM_SHARED(METALSIM_ATOMICS)
 
-#undef METALSIM_SHARED
 #undef METALSIM_UPDATE
 #undef METALSIM_ATOMICS
 

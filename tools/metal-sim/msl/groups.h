@@ -35,8 +35,6 @@ METALSIM_INLINE T* threadgroupVariable(unsigned ordinal) {
 
 }  // namespace metalsim
 
-#define METALSIM_HERE metalsim::Place place = metalsim::Place::here()
-
 #define METALSIM_REDUCTION(NAME, KIND, OP)                            \
   template <class T, metalsim::KIND<T> = 0>                           \
   METALSIM_INLINE T NAME(T value, METALSIM_HERE) {                    \
@@ -81,7 +79,7 @@ METALSIM_REDUCTION(simd_prefix_inclusive_sum, IfLaneData, SumThrough)
 
 METALSIM_SHUFFLE(simd_broadcast, IfLaneData, Broadcast)
 METALSIM_SHUFFLE(simd_shuffle, IfLaneData, Shuffle)
-METALSIM_SHUFFLE(simd_shuffle_xor, IfLaneBits, ShuffleXor)
+METALSIM_SHUFFLE(simd_shuffle_xor, IfLaneData, ShuffleXor)
 METALSIM_SHUFFLE(simd_shuffle_up, IfLaneData, ShuffleUp)
 METALSIM_SHUFFLE(simd_shuffle_down, IfLaneData, ShuffleDown)
 
@@ -90,6 +88,5 @@ METALSIM_INLINE bool simd_all(bool flag, METALSIM_HERE) { return simd_and(uint(f
 
 }  // namespace metal
 
-#undef METALSIM_HERE
 #undef METALSIM_REDUCTION
 #undef METALSIM_SHUFFLE

@@ -6,5 +6,6 @@
 #include "entry.h"
 #include "functions.h"
 #include "groups.h"
+#include "matrix.h"
 #include "scalar.h"
 #include "vector.h"

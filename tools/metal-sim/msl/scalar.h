@@ -21,6 +21,13 @@ constexpr half operator""h(long double value) { return half(value); }
 
 #define METALSIM_INLINE inline __attribute__((always_inline))
 
+// METALSIM_SHARED(F) applies F to each address space that threads share and can write.
+#ifdef METALSIM_CHECK
+#define METALSIM_SHARED(F) F(__attribute__((opencl_global_device))) F(__attribute__((opencl_local)))
+#else
+#define METALSIM_SHARED(F) F()
+#endif
+
 namespace metal {
 
 template <bool Condition, class T = void>

@@ -67,6 +67,7 @@ struct Kernel {
   List<FunctionConstant> constants;
   unsigned long threadgroupBytes;
   unsigned maxThreads;
+  bool usesMatrices;
 };
 
 struct Shader {

@@ -8,6 +8,7 @@
 #ifdef __APPLE__
 // For scripts/apple: the open-source headers whose names and macros the real Foundation brings in.
 #include <AssertMacros.h>
+#include <Availability.h>
 #include <MacTypes.h>
 #include <dispatch/dispatch.h>
 #include <objc/NSObject.h>
@@ -24,6 +25,15 @@ typedef signed char BOOL;
 #define YES __objc_yes
 #define NO __objc_no
 #define nil nullptr
+
+// The SDK is that of macOS 15, and the system is what the `macOS` setting says. Off a Mac,
+// `@available` is always true, so only its other spelling can follow the setting.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#define __MAC_OS_X_VERSION_MAX_ALLOWED 150000
+#define __builtin_available(...) metalsim_available(#__VA_ARGS__)
+// NOLINTEND(bugprone-reserved-identifier)
+#define API_AVAILABLE(...) __attribute__((annotate(#__VA_ARGS__)))
+extern "C" bool metalsim_available(const char* versions);
 
 @protocol NSObject
 @end

@@ -1,4 +1,4 @@
-// The part of Metal that the simulator has, all of it in macOS 13 and on a paravirtual device.
+// The part of Metal that the simulator has. All is in macOS 13 unless it is marked.
 // scripts/apple/check-api.js checks each declaration.
 #pragma once
 
@@ -73,11 +73,26 @@ enum MTLLibraryError : NSUInteger {
   MTLLibraryErrorFunctionNotFound = 5,
 };
 
+enum MTLGPUFamily : NSInteger {
+  MTLGPUFamilyApple5 = 1005,
+  MTLGPUFamilyApple6 = 1006,
+  MTLGPUFamilyApple7 = 1007,
+  MTLGPUFamilyMetal3 = 5001,
+};
+
 @protocol MTLDevice;
 @protocol MTLCommandQueue;
 @protocol MTLCommandBuffer;
 
-@protocol MTLResource <NSObject>
+API_AVAILABLE(macos(15.0))
+@protocol MTLAllocation <NSObject>
+@end
+
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wunguarded-availability-new"
+@protocol MTLResource <MTLAllocation>
+#pragma clang diagnostic pop
+@property(readonly) NSUInteger allocatedSize;
 @property(readonly) id<MTLDevice> device;
 @property(readonly) MTLStorageMode storageMode;
 @property(readonly) MTLHazardTrackingMode hazardTrackingMode;
@@ -86,6 +101,28 @@ enum MTLLibraryError : NSUInteger {
 @protocol MTLBuffer <MTLResource>
 @property(readonly) NSUInteger length;
 - (void*)contents NS_RETURNS_INNER_POINTER;
+@end
+
+API_AVAILABLE(macos(15.0))
+@interface MTLResidencySetDescriptor : NSObject
+@property(nonatomic) NSUInteger initialCapacity;
+@end
+
+API_AVAILABLE(macos(15.0))
+@protocol MTLResidencySet <NSObject>
+- (void)addAllocation:(id<MTLAllocation>)allocation;
+- (void)removeAllocation:(id<MTLAllocation>)allocation;
+- (void)removeAllAllocations;
+- (void)commit;
+- (void)requestResidency;
+- (void)endResidency;
+@end
+
+@protocol MTLEvent <NSObject>
+@end
+
+@protocol MTLSharedEvent <MTLEvent>
+@property(readwrite) uint64_t signaledValue;
 @end
 
 @interface MTLCompileOptions : NSObject
@@ -144,6 +181,8 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 @property(nullable, readonly) NSError* error;
 - (nullable id<MTLComputeCommandEncoder>)computeCommandEncoder;
 - (nullable id<MTLBlitCommandEncoder>)blitCommandEncoder;
+- (void)encodeWaitForEvent:(id<MTLEvent>)event value:(uint64_t)value;
+- (void)encodeSignalEvent:(id<MTLEvent>)event value:(uint64_t)value;
 - (void)addCompletedHandler:(MTLCommandBufferHandler)block;
 - (void)commit;
 - (void)waitUntilCompleted;
@@ -152,6 +191,8 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 @protocol MTLCommandQueue <NSObject>
 @property(readonly) id<MTLDevice> device;
 - (nullable id<MTLCommandBuffer>)commandBuffer;
+- (void)addResidencySet:(id<MTLResidencySet>)set API_AVAILABLE(macos(15.0));
+- (void)removeResidencySet:(id<MTLResidencySet>)set API_AVAILABLE(macos(15.0));
 @end
 
 @protocol MTLDevice <NSObject>
@@ -160,7 +201,13 @@ typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
 @property(readonly) BOOL hasUnifiedMemory;
 @property(readonly) NSUInteger maxBufferLength;
 @property(readonly) uint64_t recommendedMaxWorkingSetSize;
+@property(readonly) NSUInteger currentAllocatedSize;
+- (BOOL)supportsFamily:(MTLGPUFamily)family;
 - (nullable id<MTLCommandQueue>)newCommandQueue;
+- (nullable id<MTLSharedEvent>)newSharedEvent;
+- (nullable id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
+                                                        error:(NSError**)error
+    API_AVAILABLE(macos(15.0));
 - (nullable id<MTLBuffer>)newBufferWithLength:(NSUInteger)length
                                       options:(MTLResourceOptions)options;
 - (nullable id<MTLLibrary>)newLibraryWithSource:(NSString*)source
