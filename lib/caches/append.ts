@@ -1,6 +1,6 @@
 // What the caches with a value for each token do with the inputs of an append.
 
-import { denseOf, type Input, tokensOf } from '../device/input';
+import { denseOf, type Input, type Operand, tokensOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import { assertAppendable } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
@@ -20,14 +20,18 @@ export function tensorsOf(
   batchSize: number,
   tokens?: number,
 ): Dense[] {
-  const operands = planes.map((plane, i) => tokensOf(context, inputs[i], plane, batchSize || 1));
-  let rows = batchSize || undefined;
-  let columns = tokens;
-  return planes.map(({ heads, dim }, i) => {
-    const dense = denseOf(operands[i], { rows, columns, heads, dim });
-    ({ rows, columns } = dense);
-    return dense;
-  });
+  const operands: Operand[] = [];
+  for (let i = 0; i < planes.length; i++) {
+    operands.push(tokensOf(context, inputs[i], planes[i], batchSize || 1));
+  }
+  const tensors: Dense[] = [];
+  for (let i = 0; i < planes.length; i++) {
+    const { heads, dim } = planes[i];
+    const rows = i > 0 ? tensors[0].rows : batchSize || undefined;
+    const columns = i > 0 ? tensors[0].columns : tokens;
+    tensors.push(denseOf(operands[i], { rows, columns, heads, dim }));
+  }
+  return tensors;
 }
 
 function appendable(cache: LayerCache, inputs: readonly unknown[]): Dense[] {

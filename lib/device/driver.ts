@@ -241,7 +241,11 @@ export class Driver implements Backing {
   private send<Result>(entry: (...args: Parameters<Addon['run']>) => Result): Result {
     const { fields, length, arrays } = this.packet;
     this.packet.clear();
-    return this.call(() => entry(this.handle, fields, length, ...arrays));
+    try {
+      return entry(this.handle, fields, length, arrays[0], arrays[1], arrays[2], arrays[3]);
+    } catch (error) {
+      throw this.translate(error);
+    }
   }
 
   private call<Result>(native: () => Result): Result {

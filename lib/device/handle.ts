@@ -13,6 +13,7 @@ export const LIFETIME = Symbol('lifetime');
  */
 const unwatched: Lifetime[] = [];
 const MAX_UNWATCHED = 256;
+let watching: Promise<void> | undefined;
 
 /** @internal Owns a handle's resource, and releases it if the handle is collected undisposed. */
 export class Lifetime {
@@ -28,11 +29,14 @@ export class Lifetime {
     private readonly layers: readonly Lifetime[] = [],
   ) {
     this.#resource = resource;
-    if (unwatched.push(this) === 1) void Promise.resolve().then(Lifetime.#watchAll);
-    else if (unwatched.length > MAX_UNWATCHED) Lifetime.#watchAll();
+    if (unwatched.push(this) > MAX_UNWATCHED) Lifetime.#watchAll();
+    watching ??= Promise.resolve().then(() => {
+ watching = undefined;
+ Lifetime.#watchAll();
+ });
   }
 
-  static #watchAll(this: void): void {
+  static #watchAll(): void {
     for (const lifetime of unwatched.splice(0)) {
       if (!lifetime.#resource) continue;
       lifetime.#isWatched = true;
@@ -54,6 +58,7 @@ export class Lifetime {
   disown(): void {
     this.#resource = undefined;
     if (this.#isWatched) this.context.unwatch(this);
+    else if (unwatched[unwatched.length - 1] === this) unwatched.pop();
   }
 
   /** `name` is the argument that the handle came as, if it did. */

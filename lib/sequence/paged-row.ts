@@ -57,7 +57,7 @@ export class PagedRow extends Row {
   /** How many pages `range`, which comes after all that it has, needs beyond its last one. */
   pagesToAdd({ start, end }: Range): number {
     const filled = start + this.roomAt(start);
-    return filled < end ? this.pagesFor([{ start: filled, end }]) : 0;
+    return filled < end ? pagesFor([{ start: filled, end }], this.slots) : 0;
   }
 
   planAppend(ranges: readonly Range[], floor: number, allowance: number, tx: Transaction): void {
@@ -142,7 +142,7 @@ export class PagedRow extends Row {
     allowance: number,
     tx: Transaction,
   ): void {
-    const needed = this.pagesFor(ranges);
+    const needed = pagesFor(ranges, this.slots);
     const reused = this.reusable(floor).slice(0, needed);
     const taken = this.supply.take(needed - reused.length, allowance, tx);
     tx.onCommit(() => {
@@ -169,14 +169,6 @@ export class PagedRow extends Row {
     return this.extents.slice(first, first + count).filter((extent) => extent.page.refs === 1);
   }
 
-  private pagesFor(ranges: readonly Range[]): number {
-    let pages = 0;
-    for (const { start, end } of ranges) {
-      pages += Math.ceil(end / this.slots) - Math.floor(start / this.slots);
-    }
-    return pages;
-  }
-
   private layOut(ranges: readonly Range[], pages: Page[], extents: Extent[]): Extent[] {
     let next = 0;
     for (const range of ranges) {
@@ -189,7 +181,7 @@ export class PagedRow extends Row {
   }
 
   private planCopy(range: RowRange, tx: Transaction): () => Extent[] {
-    const extents = this.layOut([range], this.supply.take(this.pagesFor([range]), 0, tx), []);
+    const extents = this.layOut([range], this.supply.take(pagesFor([range], this.slots), 0, tx), []);
     tx.onCommit(() => {
       copyTokens(this.supply.pool, range.row.extentsIn(range.start, range.end), extents);
     });
@@ -214,6 +206,13 @@ export class PagedRow extends Row {
   private dropAll(extents: readonly Extent[]): void {
     for (const { page } of extents) this.supply.drop(page);
   }
+}
+
+/** How many pages `ranges` need, if no two of them share one. */
+export function pagesFor(ranges: readonly Range[], slots: number): number {
+  let pages = 0;
+  for (const { start, end } of ranges) pages += Math.ceil(end / slots) - Math.floor(start / slots);
+  return pages;
 }
 
 function share({ row, start, end }: RowRange): Extent[] {

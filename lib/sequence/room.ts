@@ -1,10 +1,10 @@
-// How much memory a step would take, and how much a row holds. Nothing here changes anything.
+// How much memory a step or a load would take, and how much a row holds. Nothing here changes anything.
 
 import type { Page, Range } from '../memory/page';
 import type { Demand } from '../memory/pool';
 import type { Layer } from './layer';
-import { PagedRow } from './paged-row';
-import type { Row } from './row';
+import { PagedRow, pagesFor } from './paged-row';
+import type { Fill, Row } from './row';
 
 /** What a step takes. */
 export interface Need {
@@ -12,6 +12,21 @@ export interface Need {
   readonly demands: Demand[];
   /** That, and the pages that `initialize` has promised already. */
   readonly bytes: number;
+}
+
+function demandFor({ spec, pageShape }: Layer, count: number): Demand {
+  return { kind: spec.contiguous ? 'own' : 'pages', bytes: pageShape.bytes, count };
+}
+
+/** What new rows take, if each holds the positions of its fill. */
+export function demandsOfFills(layer: Layer, fills: readonly Fill[]): Demand[] {
+  const { retention, contiguous } = layer.spec;
+  const held = fills.map(({ oldest, length }) => retention.sinksAnd(oldest, length));
+  const filled = held.filter((ranges) => ranges.length > 0);
+  if (filled.length === 0) return [];
+  if (contiguous) return [demandFor(layer, filled.length)];
+  const { slots } = layer.pageShape;
+  return [demandFor(layer, pagesFor(filled.flat(), slots))];
 }
 
 /** The positions of `row` that a step of `count` tokens has to make writable. */
@@ -41,10 +56,8 @@ export function needOf(layers: readonly Layer[], lengths: readonly number[]): Ne
       }
     });
     if (pages === 0) continue;
-    const pageBytes = layer.pageShape.bytes;
-    bytes += pages * pageBytes;
-    const kind = blank.sharesPages ? 'pages' : 'own';
-    if (pages > promised) demands.push({ kind, bytes: pageBytes, count: pages - promised });
+    bytes += pages * layer.pageShape.bytes;
+    if (pages > promised) demands.push(demandFor(layer, pages - promised));
   }
   return { demands, bytes };
 }

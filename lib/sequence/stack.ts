@@ -5,6 +5,7 @@ import { MetalKVError } from '../util/errors';
 import { type ActivityKind, IDLE } from './activity';
 import { Image, type LayerImage } from './image';
 import type { Layer } from './layer';
+import { demandsOfFills } from './room';
 import type { Fill, Row } from './row';
 import { bareSavepoint, exactSavepoint, rollBack, settle } from './savepoint';
 import { Schedule } from './schedule';
@@ -178,6 +179,8 @@ export class Stack {
 
   /** Gives each layer of a new cache its rows, which `write` fills before their lengths are set. */
   async populate(fills: readonly (readonly Fill[])[], write: () => Promise<void>): Promise<void> {
+    // Nothing is evicted for rows that cannot fit.
+    this.context.pool.assertRoom(this.layers.flatMap((layer, i) => demandsOfFills(layer, fills[i])));
     this.layers.forEach((layer, i) => layer.replaceRows(fills[i].map(() => layer.newRow())));
     await write();
     this.layers.forEach((layer, i) => {
