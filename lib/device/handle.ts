@@ -31,9 +31,9 @@ export class Lifetime {
     this.#resource = resource;
     if (unwatched.push(this) > MAX_UNWATCHED) Lifetime.#watchAll();
     watching ??= Promise.resolve().then(() => {
- watching = undefined;
- Lifetime.#watchAll();
- });
+      watching = undefined;
+      Lifetime.#watchAll();
+    });
   }
 
   static #watchAll(): void {

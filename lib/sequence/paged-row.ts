@@ -181,7 +181,11 @@ export class PagedRow extends Row {
   }
 
   private planCopy(range: RowRange, tx: Transaction): () => Extent[] {
-    const extents = this.layOut([range], this.supply.take(pagesFor([range], this.slots), 0, tx), []);
+    const extents = this.layOut(
+      [range],
+      this.supply.take(pagesFor([range], this.slots), 0, tx),
+      [],
+    );
     tx.onCommit(() => {
       copyTokens(this.supply.pool, range.row.extentsIn(range.start, range.end), extents);
     });

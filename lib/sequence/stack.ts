@@ -180,7 +180,9 @@ export class Stack {
   /** Gives each layer of a new cache its rows, which `write` fills before their lengths are set. */
   async populate(fills: readonly (readonly Fill[])[], write: () => Promise<void>): Promise<void> {
     // Nothing is evicted for rows that cannot fit.
-    this.context.pool.assertRoom(this.layers.flatMap((layer, i) => demandsOfFills(layer, fills[i])));
+    this.context.pool.assertRoom(
+      this.layers.flatMap((layer, i) => demandsOfFills(layer, fills[i])),
+    );
     this.layers.forEach((layer, i) => layer.replaceRows(fills[i].map(() => layer.newRow())));
     await write();
     this.layers.forEach((layer, i) => {
