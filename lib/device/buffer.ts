@@ -32,7 +32,7 @@ export class DeviceBuffer {
   /** Fills `target` with the raw bytes from `byteOffset` on, once queued work has written them. */
   readInto<T extends ArrayBufferView>(target: T, byteOffset = 0): T {
     this.#context.driver.assertUsable();
-    if (this.#slab.blocks.size === 0) {
+    if (this.#slab.isIdle) {
       throw new MetalKVError('ERR_DISPOSED', 'The buffer no longer holds any page');
     }
     if (!ArrayBuffer.isView(target) || target.byteLength === 0) {

@@ -1,4 +1,5 @@
 import { totalmem } from 'node:os';
+import { getHeapStatistics } from 'node:v8';
 import { Pool } from '../memory/pool';
 import { bufferBelow } from '../memory/slab';
 import { MetalKVError } from '../util/errors';
@@ -21,6 +22,9 @@ export interface Resource {
 
 const KiB = 1024;
 const MiB = 1024 * KiB;
+
+/** What the objects behind a page take of JavaScript's heap, with as much again for the program. */
+const HEAP_BYTES_PER_PAGE = 512;
 
 // Metal binds slabs one by one, so it pays to have few. The CPU does not care, and wastes less.
 const TUNING = {
@@ -74,6 +78,7 @@ export class Context {
       limitBytes: memoryLimit ?? (Math.floor(info.workingSetBytes / 2) || hostLimit),
       fixedBytes: info.workspaceBytes + stagingBytes,
       maxBufferBytes: bufferBelow(Math.min(info.maxBufferBytes, Number.MAX_SAFE_INTEGER)),
+      maxBlocks: Math.floor(getHeapStatistics().heap_size_limit / HEAP_BYTES_PER_PAGE),
       minSlabBytes: share(tuning.minSlabBytes, 32),
       growth: tuning.growth,
     });

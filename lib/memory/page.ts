@@ -45,28 +45,24 @@ export class Page {
 
   /** Adds a reference, which `PageSupply.drop` takes away. */
   retain(): void {
-    if (this.refs++ === this.softRefs) this.setEvictable(false);
+    if (this.refs++ === this.softRefs) this.block.evictable = false;
   }
 
   /** Takes a reference away, which must not be a soft one. True if it was the last. */
   release(): boolean {
     if (--this.refs === 0) return true;
-    if (this.refs === this.softRefs) this.setEvictable(true);
+    if (this.refs === this.softRefs) this.block.evictable = true;
     return false;
   }
 
   /** Makes one reference soft. Its holder has to be one of the pool's reclaimers. */
   soften(): void {
-    if (++this.softRefs === this.refs) this.setEvictable(true);
+    if (++this.softRefs === this.refs) this.block.evictable = true;
   }
 
   /** Undoes one `soften`: before the reference is dropped, and while it may not be evicted. */
   harden(): void {
-    if (this.softRefs-- === this.refs) this.setEvictable(false);
-  }
-
-  private setEvictable(evictable: boolean): void {
-    this.block.slab.tally.evictableBytes += evictable ? this.shape.bytes : -this.shape.bytes;
+    if (this.softRefs-- === this.refs) this.block.evictable = false;
   }
 }
 

@@ -1,16 +1,4 @@
-import { firstWhere, roundDown, roundUp } from '../util/numbers';
-
-/** A range of a slab. Compaction may move it, so read `slab` and `offset` only when about to use them. */
-export class Block {
-  /** While above 0, the block stays where it is: somebody outside knows its address. */
-  pins = 0;
-
-  constructor(
-    public slab: Slab,
-    public offset: number,
-    readonly bytes: number,
-  ) {}
-}
+import { roundDown, roundUp } from '../util/numbers';
 
 const BLOCK_ALIGNMENT = 256;
 const SLAB_ALIGNMENT = 16384;
@@ -22,55 +10,213 @@ export const footprint = (bytes: number): number => roundUp(bytes, BLOCK_ALIGNME
 export const bufferAbove = (bytes: number): number => roundUp(bytes, SLAB_ALIGNMENT);
 export const bufferBelow = (bytes: number): number => roundDown(bytes, SLAB_ALIGNMENT);
 
-interface Hole {
-  start: number;
-  end: number;
+/** Pages and tensors live for very different times, so they keep to separate slabs if they can. */
+export type Heap = 'pages' | 'tensors';
+
+/** Sums over slabs, which they keep up to date. A block is *kept* unless it is evictable. */
+export class Totals {
+  /** The bytes of the blocks, and of the evictable ones, without rounding. */
+  blockBytes = 0;
+  evictableBytes = 0;
+  keptBlocks = 0;
+  /** Each is the sum of the slabs' figure of that name. */
+  takenBytes = 0;
+  keptBytes = 0;
+  leastBytes = 0;
 }
 
-/** One device buffer, handed out first-fit. */
-export class Slab {
-  readonly blocks = new Set<Block>();
-  freeBytes: number;
-  /** In address order, and never adjacent. */
-  private readonly holes: Hole[];
+/** A range of a slab. Compaction may move it, so read `slab` and `offset` only when about to use them. */
+export class Block {
+  /** Its neighbors in address order, or itself while it lies in no slab. Its slab sets these. */
+  previous: Block = this;
+  next: Block = this;
+  /** Where it is in its slab's `beforeGaps`, or -1. */
+  gapIndex = -1;
+  private pinCount = 0;
+  private isEvictable = false;
 
-  /** `kind` is `'own'` for the buffer of a single block, and `'foreign'` for an engine's. */
+  constructor(
+    public slab: Slab,
+    public offset: number,
+    readonly bytes: number,
+  ) {}
+
+  /** A block that has no address yet. */
+  static unplaced(bytes: number): Block {
+    return new Block(NOWHERE, 0, bytes);
+  }
+
+  get isPlaced(): boolean {
+    return this.next !== this;
+  }
+
+  get size(): number {
+    return footprint(this.bytes);
+  }
+
+  get end(): number {
+    return this.offset + this.size;
+  }
+
+  /** The free bytes between it and the next block. */
+  get gap(): number {
+    return this.next.offset - this.end;
+  }
+
+  /** While above 0, the block stays where it is: somebody outside knows its address. */
+  get pins(): number {
+    return this.pinCount;
+  }
+
+  set pins(count: number) {
+    this.recount(count, this.isEvictable);
+  }
+
+  /** Whether the pool's reclaimers can free it. */
+  get evictable(): boolean {
+    return this.isEvictable;
+  }
+
+  set evictable(evictable: boolean) {
+    this.recount(this.pinCount, evictable);
+  }
+
+  private recount(pins: number, evictable: boolean): void {
+    if (this.isPlaced) this.slab.count(this, -1);
+    this.pinCount = pins;
+    this.isEvictable = evictable;
+    if (this.isPlaced) this.slab.count(this, 1);
+  }
+}
+
+/** One device buffer, and a list of the blocks in it. */
+export class Slab {
+  /** Empty blocks that mark its two ends. */
+  readonly head: Block;
+  readonly tail: Block;
+  /** The blocks that have a gap after them, in no order. */
+  readonly beforeGaps: Block[] = [];
+  /** The room that all of its blocks take, and that the kept ones take. */
+  takenBytes = 0;
+  keptBytes = 0;
+  pins = 0;
+  /** No gap is larger than this. */
+  private gapBound = 0;
+  /** Where in `beforeGaps` a search begins: at the newest gap, whose memory is likely cached. */
+  private cursor = 0;
+
+  /**
+   * `heap` is null if the buffer is released with its block. A slab that is not shared holds one
+   * block, which never moves.
+   */
   constructor(
     readonly buffer: number,
     readonly bytes: number,
-    readonly kind: 'pages' | 'tensors' | 'own' | 'foreign',
-    readonly tally: { evictableBytes: number },
+    readonly heap: Heap | null,
+    readonly isShared: boolean,
+    private readonly totals = new Totals(),
   ) {
-    this.freeBytes = bytes;
-    this.holes = [{ start: 0, end: bytes }];
+    this.head = new Block(this, 0, 0);
+    this.tail = new Block(this, bytes, 0);
+    this.link(this.head, this.tail);
   }
 
-  /** The offset of newly taken room for `bytes`, or -1. */
-  take(bytes: number): number {
-    const size = footprint(bytes);
-    if (size > this.freeBytes) return -1;
-    const index = this.holes.findIndex((hole) => hole.end - hole.start >= size);
-    if (index < 0) return -1;
-    const hole = this.holes[index];
-    const offset = hole.start;
-    hole.start += size;
-    if (hole.start === hole.end) this.holes.splice(index, 1);
-    this.freeBytes -= size;
-    return offset;
+  get isIdle(): boolean {
+    return this.head.next === this.tail;
   }
 
-  giveBack(start: number, bytes: number): void {
-    const { holes } = this;
-    const end = start + footprint(bytes);
-    this.freeBytes += end - start;
-    const index = firstWhere(holes, (hole) => hole.start >= end);
-    const before = index > 0 && holes[index - 1].end === start ? holes[index - 1] : undefined;
-    const after = holes[index]?.start === end ? holes[index] : undefined;
-    if (before && after) {
-      before.end = after.end;
-      holes.splice(index, 1);
-    } else if (before) before.end = end;
-    else if (after) after.start = start;
-    else holes.splice(index, 0, { start, end });
+  get freeBytes(): number {
+    return this.bytes - this.takenBytes;
+  }
+
+  /** Whether its blocks may all move, so that it can be released or replaced by a smaller one. */
+  get isMovable(): boolean {
+    return this.isShared && this.pins === 0;
+  }
+
+  /** The least of the limit that it would take, after all the eviction and compaction there can be. */
+  get leastBytes(): number {
+    return this.pins > 0 ? this.bytes : bufferAbove(this.keptBytes);
+  }
+
+  /** In address order. */
+  blocks(): Block[] {
+    const blocks = [];
+    for (let block = this.head.next; block !== this.tail; block = block.next) blocks.push(block);
+    return blocks;
+  }
+
+  /** A block that has a gap of at least `size` after it. */
+  findGap(size: number): Block | undefined {
+    if (size > this.gapBound) return undefined;
+    const { beforeGaps } = this;
+    let largest = 0;
+    for (let tried = 0; tried < beforeGaps.length; tried++, this.cursor++) {
+      if (this.cursor >= beforeGaps.length) this.cursor = 0;
+      const block = beforeGaps[this.cursor];
+      if (block.gap >= size) return block;
+      largest = Math.max(largest, block.gap);
+    }
+    this.gapBound = largest;
+    return undefined;
+  }
+
+  /** Puts a block into the gap after `previous`. */
+  insert(block: Block, previous: Block, offset = previous.end): void {
+    const { next } = previous;
+    block.slab = this;
+    block.offset = offset;
+    this.link(previous, block);
+    this.link(block, next);
+    this.count(block, 1);
+  }
+
+  remove(block: Block): void {
+    this.count(block, -1);
+    this.forgetGap(block);
+    this.link(block.previous, block.next);
+    block.previous = block.next = block;
+  }
+
+  /** Adds a block to its figures and to the totals, or takes it out of them. */
+  count(block: Block, sign: 1 | -1): void {
+    const { totals } = this;
+    const size = sign * (this.isShared ? block.size : this.bytes);
+    totals.leastBytes -= this.leastBytes;
+    totals.blockBytes += sign * block.bytes;
+    totals.takenBytes += size;
+    this.takenBytes += size;
+    this.pins += sign * block.pins;
+    if (block.evictable) {
+      totals.evictableBytes += sign * block.bytes;
+    } else {
+      totals.keptBlocks += sign;
+      totals.keptBytes += size;
+      this.keptBytes += size;
+    }
+    totals.leastBytes += this.leastBytes;
+  }
+
+  private link(block: Block, next: Block): void {
+    block.next = next;
+    next.previous = block;
+    const { gap } = block;
+    if (gap === 0) return this.forgetGap(block);
+    if (block.gapIndex < 0) block.gapIndex = this.beforeGaps.push(block) - 1;
+    this.cursor = block.gapIndex;
+    this.gapBound = Math.max(this.gapBound, gap);
+  }
+
+  private forgetGap(block: Block): void {
+    if (block.gapIndex < 0) return;
+    const last = this.beforeGaps.pop() as Block;
+    if (last !== block) {
+      this.beforeGaps[block.gapIndex] = last;
+      last.gapIndex = block.gapIndex;
+    }
+    block.gapIndex = -1;
   }
 }
+
+/** Native code refuses this buffer, so an address that is read too early cannot go unnoticed. */
+const NOWHERE = new Slab(-2, 0, null, false);

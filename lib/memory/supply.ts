@@ -19,7 +19,7 @@ export class PageSupply {
     return this.spares.length;
   }
 
-  /** `count` new pages, of which at most `allowance` are spares. */
+  /** `count` new pages, of which at most `allowance` are spares. They have addresses at the commit. */
   take(count: number, allowance: number, tx: Transaction): Page[] {
     const fromSpares = Math.min(count, allowance, this.spares.length);
     const fresh = this.allocate(count - fromSpares, tx);
@@ -50,7 +50,7 @@ export class PageSupply {
 
   private allocate(count: number, tx: Transaction): Block[] {
     if (count <= 0) return [];
-    const blocks = this.pool.allocate('pages', this.shape.bytes, count);
+    const blocks = this.pool.allocate('pages', this.shape.bytes, count, tx);
     tx.onAbort(() => blocks.forEach((block) => this.pool.free(block)));
     return blocks;
   }
@@ -62,7 +62,7 @@ export class PageSupply {
 
   /** Reversed, so that they are used in the order given, which is the order of their addresses. */
   private addSpares(blocks: Block[]): void {
-    this.spares = this.spares.concat(blocks.toReversed());
+    for (const block of blocks.toReversed()) this.spares.push(block);
     this.pool.spareBytes += blocks.length * this.shape.bytes;
   }
 }

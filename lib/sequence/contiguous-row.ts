@@ -51,8 +51,9 @@ export class ContiguousRow extends Row {
   planPage(tx: Transaction, shape?: PageShape): void {
     if (this.page) return;
     shape ??= this.shape();
-    const page = new Page(this.pool.allocateOwn(shape.bytes), shape);
-    tx.onAbort(() => this.pool.free(page.block));
+    const [block] = this.pool.allocate('own', shape.bytes, 1, tx);
+    const page = new Page(block, shape);
+    tx.onAbort(() => this.pool.free(block));
     tx.onCommit(() => (this.page = page));
   }
 
