@@ -18,19 +18,19 @@ struct Located {
   const device uchar* planes[2];
 };
 
-// The last span that begins at or before `position`, or else the first.
-inline uint findPosition(const device KeySpan* spans, uint count, uint position) {
+// The last segment that begins at or before `position`, or else the first.
+inline uint findPosition(const device KeySegment* segments, uint count, uint position) {
   uint found = 0;
   while (count > 1) {
     const uint lower = count / 2;
-    if (spans[found + lower].position <= position) found += lower;
+    if (segments[found + lower].position <= position) found += lower;
     count -= lower;
   }
   return found;
 }
 
 inline Located locate(thread const Slots& slots, constant AttendParams& params,
-                      const device KeySpan* spans, const device AttendTask& task,
+                      const device KeySegment* segments, const device AttendTask& task,
                       const device Query& query, thread const Tree& tree, uint visit) {
   Located token = {kNone, {nullptr, nullptr}};
   if (visit >= task.end) return token;
@@ -38,21 +38,21 @@ inline Located locate(thread const Slots& slots, constant AttendParams& params,
   uint found = 0;
   uint offset = 0;
   if (params.indices.start == kNoAddress) {
-    found = findSpan(spans, task.spanCount, tokenAt(task, visit));
-    offset = tokenAt(task, visit) - spans[found].start;
+    found = findSegment(segments, task.segmentCount, tokenAt(task, visit));
+    offset = tokenAt(task, visit) - segments[found].start;
   } else {
     // Read as unsigned, a negative index is later than every query.
     const device uchar* list = pointerTo(slots, params.indices, query.row, query.column, 0);
     const uint logical = reinterpret_cast<const device uint*>(list)[visit];
     if (!sees(query, params.sinks, logical)) return token;
     const uint position = storedFor(tree, query.node, logical);
-    found = findPosition(spans, task.spanCount, position);
-    offset = position - spans[found].position;
-    if (offset >= spans[found].count) return token;
+    found = findPosition(segments, task.segmentCount, position);
+    offset = position - segments[found].position;
+    if (offset >= segments[found].count) return token;
   }
-  token.position = spans[found].position + offset;
+  token.position = segments[found].position + offset;
   UNROLL for (uint which = 0; which < 2; ++which) {
-    token.planes[which] = tokenIn(slots, spans[found], params.planes[which], which, offset);
+    token.planes[which] = tokenIn(slots, segments[found], params.planes[which], which, offset);
   }
   return token;
 }
@@ -82,32 +82,32 @@ inline void addValueChunk(thread const Tile& block, const threadgroup float4* we
 kernel void kv_attend_tile(
     SLOT_ARGUMENTS,  // pages [tokens, KV heads, dim]; queries and out [rows, columns, heads, dim]
     constant AttendParams& params [[buffer(kParamsIndex)]],
-    const device KeySpan* allSpans [[buffer(kSpansIndex)]],    // [spans of all rows]
-    const device AttendTask* tasks [[buffer(kTasksIndex)]],    // [tasks]
-    const device Query* allQueries [[buffer(kQueriesIndex)]],  // [queries of all tasks]
-    const device TreeNode* nodes [[buffer(kNodesIndex)]],      // [nodes of all trees]
+    const device KeySegment* allSegments [[buffer(kSegmentsIndex)]],  // [segments of all runs]
+    const device AttendTask* tasks [[buffer(kTasksIndex)]],           // [tasks]
+    const device Query* allQueries [[buffer(kQueriesIndex)]],         // [queries of all tasks]
+    const device TreeNode* nodes [[buffer(kNodesIndex)]],             // [nodes of all trees]
     device float* scratch [[buffer(kScratchIndex)]],  // [partitions, queries, heads, 2 + dim]
     uint3 group [[threadgroup_position_in_grid]],  // (KV head and block, task, slice of the values)
     uint3 local [[thread_position_in_threadgroup]], uint3 size [[threads_per_threadgroup]]) {
-  // Queries, the board and weights [teams, tokens] take turns in `shared`, between barriers.
+  // Queries, the exchange and weights [clusters, tokens] take turns in `shared`, between barriers.
   threadgroup float4 shared[kTileVectors * kTilePitch];
   threadgroup float4 tokens[kTileTokens * kTilePitch];
   threadgroup uint positions[kTileTokens];
   const Slots slots = {{SLOT_POINTERS}};
   const Lanes lanes = {shared, local.x, size.x};
   const Tile block = makeTile(shared, tokens, lanes);
-  threadgroup float4* weights = shared + block.team * kTileTokens;
+  threadgroup float4* weights = shared + block.cluster * kTileTokens;
 
   // The vectors of a KV head are numbered query * groupSize + head in the group.
   const device AttendTask& task = tasks[group.y];
-  const device KeySpan* spans = allSpans + task.firstSpan;
+  const device KeySegment* segments = allSegments + task.firstSegment;
   const device Query* members = allQueries + task.firstQuery;
   const Tree tree = treeOf(nodes, task.tree);
   const uint groupSize = params.groupSize;
   const uint kvHead = group.x / params.blocks;
   const uint firstVector = group.x % params.blocks * (lanes.count / 4);
   const uint vectors = min(task.queries * groupSize - firstVector, lanes.count / 4);
-  const uint ownVector = firstVector + 4 * block.team;
+  const uint ownVector = firstVector + 4 * block.cluster;
   const uint valuePlane = kLatent != 0 ? 0U : 1U;
   const uint valueDim = params.out.dim;
   const uint firstValue = group.z * kValueChunks * kTileChunk;
@@ -131,7 +131,7 @@ kernel void kv_attend_tile(
   for (uint visit = task.begin; visit < task.end; visit += kTileTokens) {
     const uint count = min(task.end - visit, uint(kTileTokens));
     const Located token =
-        locate(slots, params, spans, task, members[0], tree, visit + block.loadedToken);
+        locate(slots, params, segments, task, members[0], tree, visit + block.loadedToken);
     if (block.tokenLane == 0) positions[block.loadedToken] = token.position;
 
     float4 logits[2] = {float4(0.0f), float4(0.0f)};
@@ -144,7 +144,7 @@ kernel void kv_attend_tile(
 
     bool4 seen[2];
     UNROLL for (uint t = 0; t < 2; ++t) {
-      const uint position = positions[block.lane + t * kTileTeam];
+      const uint position = positions[block.lane + t * kTileCluster];
       UNROLL for (uint v = 0; v < 4; ++v) {
         const device Query& query = members[min((ownVector + v) / groupSize, task.queries - 1)];
         seen[t][v] = sees(query, params.sinks, logicalFor(tree, query.node, position));
@@ -155,11 +155,11 @@ kernel void kv_attend_tile(
     const bool masked = task.queries > 1 &&
                         (positions[0] < task.commonFirst || positions[count - 1] >= task.commonEnd);
     const float4 factor =
-        raisePeak(state, maxAcross(lanes, max(logits[0], logits[1]), 1, kTileTeam));
+        raisePeak(state, maxAcross(lanes, max(logits[0], logits[1]), 1, kTileCluster));
 
-    meet();
+    barrier();
     UNROLL for (uint t = 0; t < 2; ++t) {
-      weights[block.lane + t * kTileTeam] =
+      weights[block.lane + t * kTileCluster] =
           select(float4(masked ? float(kHidden) : 0.0f), weigh(state, logits[t], seen[t]), seen[t]);
     }
 
@@ -168,24 +168,24 @@ kernel void kv_attend_tile(
     for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
       const uint offset = firstValue + chunk * kTileChunk;
       if (offset < valueDim) {
-        if (chunk > 0) meet();
+        if (chunk > 0) barrier();
         loadTokenChunk(block, value, offset);
-        meet();
-        if (4 * block.team < vectors && offset + 4 * block.lane < valueDim) {
+        barrier();
+        if (4 * block.cluster < vectors && offset + 4 * block.lane < valueDim) {
           addValueChunk(block, weights, count, masked, factor, sums[chunk]);
         }
       }
     }
   }
 
-  state.total = sumAcross(lanes, state.total, 1, kTileTeam);
+  state.total = sumAcross(lanes, state.total, 1, kTileCluster);
   for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
     for (uint v = 0; v < 4; ++v) {
       const uint own = ownVector + v;
       const Result result = {own / groupSize * params.heads + kvHead * groupSize + own % groupSize,
                              firstValue + chunk * kTileChunk + 4 * block.lane, state.peak[v],
                              state.total[v], sums[chunk][v]};
-      if (4 * block.team + v < vectors && result.index < valueDim) {
+      if (4 * block.cluster + v < vectors && result.index < valueDim) {
         emitResult(slots, params, task, members, scratch, result);
       }
     }

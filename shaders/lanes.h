@@ -7,12 +7,12 @@
 constant uint kShuffle [[function_constant(kShuffleIndex)]];
 
 struct Lanes {
-  threadgroup float4* board;  // [count]; a reduction may overwrite it, after a barrier
+  threadgroup float4* exchange;  // [count]; a reduction may overwrite it, after a barrier
   uint index;
   uint count;  // a power of two, from kShuffleWidth to kMaxLanes
 };
 
-inline void meet() { threadgroup_barrier(mem_flags::mem_threadgroup); }
+inline void barrier() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 
 // The value of lane `index ^ apart`.
 inline float4 swapWith(thread const Lanes& lanes, float4 value, uint apart) {
@@ -20,10 +20,10 @@ inline float4 swapWith(thread const Lanes& lanes, float4 value, uint apart) {
     // The specification gives this shuffle for integers only.
     return as_type<float4>(simd_shuffle_xor(as_type<uint4>(value), ushort(apart)));
   }
-  meet();
-  lanes.board[lanes.index] = value;
-  meet();
-  return lanes.board[lanes.index ^ apart];
+  barrier();
+  lanes.exchange[lanes.index] = value;
+  barrier();
+  return lanes.exchange[lanes.index ^ apart];
 }
 
 // Sums over the lanes that are a multiple of `stride` apart within each aligned run of `width`.

@@ -14,27 +14,27 @@ struct Move {
   uint dim;
 };
 
-// `wraps` tells that the span's addresses are those of a ring's slot 0.
+// `wraps` tells that the segment's addresses are those of a ring's slot 0.
 inline Move findMove(thread const Slots& slots, constant MoveParams& params,
-                     const device MoveSpan* spans, uint3 at, bool wraps) {
-  const device MoveSpan& span = spans[findSpan(spans, params.spanCount, at.y)];
+                     const device MoveSegment* segments, uint3 at, bool wraps) {
+  const device MoveSegment& segment = segments[findSegment(segments, params.segmentCount, at.y)];
   constant Plane& plane = params.planes[at.z];
   constant Tensor& dense = params.tensors[at.z];
-  const uint token = at.y - span.start;
+  const uint token = at.y - segment.start;
 
   uint place = token;
   if (wraps) {
     const uint sinks = params.ringSinks;
-    place = span.position + token;
+    place = segment.position + token;
     if (place >= sinks) place = sinks + (place - sinks) % (params.ringCapacity - sinks);
   }
 
   Move found;
   found.cached = nullptr;
-  if (span.planes[at.z] != kNoAddress) {
-    found.cached = pointerTo(slots, span.planes[at.z] + ulong(place) * plane.tokenBytes);
+  if (segment.planes[at.z] != kNoAddress) {
+    found.cached = pointerTo(slots, segment.planes[at.z] + ulong(place) * plane.tokenBytes);
   }
-  found.dense = pointerTo(slots, dense, span.row, span.column + token, 0);
+  found.dense = pointerTo(slots, dense, segment.row, segment.column + token, 0);
   found.headStride = dense.headStride;
   found.denseType = dense.type;
   found.heads = plane.heads;

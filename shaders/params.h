@@ -18,7 +18,7 @@ METALKV_CONSTANT uint32_t kSlots = 24;
 
 enum ArgumentIndex {
   kParamsIndex = 24,
-  kSpansIndex = 25,
+  kSegmentsIndex = 25,
   kTasksIndex = 26,
   kQueriesIndex = 27,
   kNodesIndex = 28,
@@ -40,7 +40,7 @@ enum ConstantIndex {
   kSecondTypeIndex = 3,
   kSecondScaleTypeIndex = 4,
   kLatentIndex = 5,
-  kTeamIndex = 6,
+  kClusterIndex = 6,
   kLaneQuadsIndex = 7,
   kHeadQuadsIndex = 8,
   kValueChunksIndex = 9,
@@ -82,8 +82,8 @@ struct Tensor {
 
 // ---- Store, ring and shift
 
-// A segment. The tokens of a dispatch are numbered through its spans, in order.
-struct MoveSpan {
+// The tokens of a dispatch are numbered through its segments, in order.
+struct MoveSegment {
   Address planes[3];  // kNoAddress for padding, which is fetched as zeros
   uint32_t start;     // the number of its first token
   uint32_t row;
@@ -94,7 +94,7 @@ struct MoveSpan {
 struct MoveParams {
   Plane planes[3];
   Tensor tensors[3];
-  uint32_t spanCount;
+  uint32_t segmentCount;
   uint32_t tokens;
   uint32_t lanes;  // threads that share one token of one plane
   uint32_t ringCapacity;
@@ -106,8 +106,8 @@ struct MoveParams {
 
 METALKV_CONSTANT uint32_t kCopyBytesPerThread = 64;
 
-// Each threadgroup copies one block. The blocks of a dispatch are numbered through its spans.
-struct CopySpan {
+// Each threadgroup copies one block. The blocks of a dispatch are numbered through its segments.
+struct CopySegment {
   Address source;
   Address target;
   uint64_t bytes;
@@ -116,7 +116,7 @@ struct CopySpan {
 };
 
 struct CopyParams {
-  uint32_t spanCount;
+  uint32_t segmentCount;
 };
 
 // ---- Attention
@@ -131,8 +131,8 @@ METALKV_CONSTANT uint32_t kMaxValueChunks = 8;  // longer values are shared betw
 METALKV_CONSTANT uint32_t kMaxHeadQuads = 2;
 METALKV_CONSTANT uint32_t kMaxLaneQuads = 2;
 
-// A segment. The tokens of each run are numbered from 0 through its spans, in order of position.
-struct KeySpan {
+// The tokens of each run are numbered from 0 through its segments, in order of position.
+struct KeySegment {
   Address planes[2];
   uint32_t start;  // the number of its first token
   uint32_t count;
@@ -177,8 +177,8 @@ struct AttendTask {
   // Every one of the queries sees the stored positions from `commonFirst` to before `commonEnd`.
   uint32_t commonFirst;
   uint32_t commonEnd;
-  uint32_t firstSpan;
-  uint32_t spanCount;
+  uint32_t firstSegment;
+  uint32_t segmentCount;
   // Visits [begin, end) go to token `visit` below `sinkEnd`, and to `visit + skip` from there on.
   // With indices, a visit is to a place in the query's list.
   uint32_t begin;
@@ -215,8 +215,8 @@ struct TopKTask {
   uint32_t column;
   TreePlace tree;
   uint32_t node;
-  uint32_t firstSpan;
-  uint32_t spanCount;
+  uint32_t firstSegment;
+  uint32_t segmentCount;
   uint32_t candidates;
   uint32_t count;
   uint32_t chosen;  // where the best k go; the same as `candidates` if there are no more than k

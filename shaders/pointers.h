@@ -1,4 +1,4 @@
-// From addresses, tensors and span tables to pointers.
+// From addresses, tensors and segment tables to pointers.
 #pragma once
 
 #include "params.h"
@@ -47,14 +47,14 @@ inline device uchar* pointerTo(thread const Slots& slots, constant Tensor& dense
                               head * dense.headStride);
 }
 
-// The last of `count` spans that starts at or before `number`.
-template <typename Span>
-inline uint findSpan(const device Span* spans, uint count, uint number) {
+// The last of `count` segments that starts at or before `number`.
+template <typename Segment>
+inline uint findSegment(const device Segment* segments, uint count, uint number) {
   uint low = 0;
   uint high = count;
   while (high - low > 1) {
     const uint middle = (low + high) / 2;
-    if (spans[middle].start <= number) {
+    if (segments[middle].start <= number) {
       low = middle;
     } else {
       high = middle;

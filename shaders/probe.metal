@@ -4,8 +4,8 @@
 kernel void kv_probe(device float* answers [[buffer(kScratchIndex)]],  // [threads, 2]
                      uint3 local [[thread_position_in_threadgroup]],
                      uint3 size [[threads_per_threadgroup]]) {
-  threadgroup float4 board[kMaxLanes];
-  const Lanes lanes = {board, local.x, size.x};
+  threadgroup float4 exchange[kMaxLanes];
+  const Lanes lanes = {exchange, local.x, size.x};
   const float4 own = float4(float(local.x));
   answers[2 * local.x] = sumAcross(lanes, own, 1, lanes.count).x;
 

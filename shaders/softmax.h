@@ -4,8 +4,8 @@
 #include "lanes.h"
 #include "vectors.h"
 
-// For four query vectors: the largest logit so far, and the sum of exp(logit - peak). A team shares
-// the peak, while each of its lanes keeps the total of its own tokens.
+// For four query vectors: the largest logit so far, and the sum of exp(logit - peak). A cluster
+// shares the peak, while each of its lanes keeps the total of its own tokens.
 struct Softmax {
   float4 peak;
   float4 total;

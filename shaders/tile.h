@@ -1,20 +1,20 @@
 // Products of a block of query vectors with a block of tokens, through threadgroup memory.
 //
-// Threads form teams of 16. Team t owns vectors 4t to 4t + 3, one in each component of a float4,
-// and its lane l owns tokens l and l + 16. For loading, each thread also has a share in one vector
-// and in one token.
+// Threads form clusters of 16. Cluster t owns vectors 4t to 4t + 3, one in each component of a
+// float4, and its lane l owns tokens l and l + 16. For loading, each thread also has a share in one
+// vector and in one token.
 #pragma once
 
 #include "lanes.h"
 #include "vectors.h"
 
-constant constexpr uint kTileTeam = 16;
+constant constexpr uint kTileCluster = 16;
 constant constexpr uint kTilePitch = kTileChunk / 4 + 1;  // odd, to spread rows over memory banks
 
 struct Tile {
   threadgroup float4* vectors;  // [kTileVectors, kTilePitch]
   threadgroup float4* tokens;   // [kTileTokens, kTilePitch]
-  uint team;
+  uint cluster;
   uint lane;
   uint loadedVector;
   uint loadedToken;
@@ -27,8 +27,8 @@ inline Tile makeTile(threadgroup float4* vectors, threadgroup float4* tokens,
   Tile made;
   made.vectors = vectors;
   made.tokens = tokens;
-  made.team = lanes.index / kTileTeam;
-  made.lane = lanes.index % kTileTeam;
+  made.cluster = lanes.index / kTileCluster;
+  made.lane = lanes.index % kTileCluster;
   made.loadedVector = lanes.index / 4;
   made.tokenLanes = lanes.count / kTileTokens;
   made.loadedToken = lanes.index / made.tokenLanes;
@@ -56,16 +56,16 @@ inline void loadTokenChunk(thread const Tile& block, thread const HeadVector& to
 // Only the first `vectors` of the block are wanted. All threads must call it together.
 inline void addDots(thread const Tile& block, thread const HeadVector& query,
                     thread const HeadVector& key, uint vectors, thread float4* dots) {
-  const threadgroup float4* own = block.vectors + 4 * block.team * kTilePitch;
+  const threadgroup float4* own = block.vectors + 4 * block.cluster * kTilePitch;
   for (uint offset = 0; offset < key.dim; offset += kTileChunk) {
-    meet();
+    barrier();
     loadChunk(block.vectors + block.loadedVector * kTilePitch, query, offset, block.lane % 4, 4);
     loadTokenChunk(block, key, offset);
-    meet();
-    const uint quads = 4 * block.team < vectors ? chunkQuads(key.dim, offset) : 0U;
+    barrier();
+    const uint quads = 4 * block.cluster < vectors ? chunkQuads(key.dim, offset) : 0U;
     for (uint i = 0; i < quads; ++i) {
       UNROLL for (uint t = 0; t < 2; ++t) {
-        const uint token = block.lane + t * kTileTeam;
+        const uint token = block.lane + t * kTileCluster;
         dots[t] += dotFour(own + i, kTilePitch, block.tokens[token * kTilePitch + i]);
       }
     }

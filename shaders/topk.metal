@@ -22,13 +22,13 @@ inline ulong candidateOf(float score, uint position) {
 kernel void kv_topk_score(
     SLOT_ARGUMENTS,  // pages [tokens, dim]; queries [rows, columns, heads, dim]; their weights
     constant TopKParams& params [[buffer(kParamsIndex)]],
-    const device KeySpan* allSpans [[buffer(kSpansIndex)]],  // [spans of all rows]
-    const device TopKTask* tasks [[buffer(kTasksIndex)]],    // [queries]
-    const device TreeNode* nodes [[buffer(kNodesIndex)]],    // [nodes of all trees]
-    device ulong* scratch [[buffer(kScratchIndex)]],         // candidates [queries, count]
-    uint3 group [[threadgroup_position_in_grid]],            // (0, block of tokens, query)
+    const device KeySegment* allSegments [[buffer(kSegmentsIndex)]],  // [segments of all runs]
+    const device TopKTask* tasks [[buffer(kTasksIndex)]],             // [queries]
+    const device TreeNode* nodes [[buffer(kNodesIndex)]],             // [nodes of all trees]
+    device ulong* scratch [[buffer(kScratchIndex)]],                  // candidates [queries, count]
+    uint3 group [[threadgroup_position_in_grid]],                     // (0, block of tokens, query)
     uint3 local [[thread_position_in_threadgroup]], uint3 size [[threads_per_threadgroup]]) {
-  threadgroup float4 shared[kTileVectors * kTilePitch];  // queries, and then the board
+  threadgroup float4 shared[kTileVectors * kTilePitch];  // queries, and then the exchange
   threadgroup float4 tokens[kTileTokens * kTilePitch];
   const device TopKTask& task = tasks[group.z];
   const uint firstToken = group.y * kTileTokens;
@@ -37,13 +37,13 @@ kernel void kv_topk_score(
   const Slots slots = {{SLOT_POINTERS}};
   const Lanes lanes = {shared, local.x, size.x};
   const Tile block = makeTile(shared, tokens, lanes);
-  const device KeySpan* spans = allSpans + task.firstSpan;
+  const device KeySegment* segments = allSegments + task.firstSegment;
 
   const device uchar* token = nullptr;
   const uint loaded = firstToken + block.loadedToken;
   if (loaded < task.count) {
-    const device KeySpan& span = spans[findSpan(spans, task.spanCount, loaded)];
-    token = tokenIn(slots, span, params.keys, 0, loaded - span.start);
+    const device KeySegment& segment = segments[findSegment(segments, task.segmentCount, loaded)];
+    token = tokenIn(slots, segment, params.keys, 0, loaded - segment.start);
   }
   const HeadVector key = cachedVector(token, params.keys, 0, 0);
   const HeadVector weights = denseVector(slots, params.weights, task.row, task.column, 0, true);
@@ -57,7 +57,7 @@ kernel void kv_topk_score(
     float4 dots[2] = {float4(0.0f), float4(0.0f)};
     addDots(block, query, key, heads - first, dots);
 
-    const uint own = first + 4 * block.team;
+    const uint own = first + 4 * block.cluster;
     const float4 weight = readQuad(weights, own, false);
     UNROLL for (uint t = 0; t < 2; ++t) {
       UNROLL for (uint h = 0; h < 4; ++h) {
@@ -67,16 +67,16 @@ kernel void kv_topk_score(
       }
     }
   }
-  scores = sumAcross(lanes, scores, kTileTeam, lanes.count);
+  scores = sumAcross(lanes, scores, kTileCluster, lanes.count);
 
   const uint scored = firstToken + lanes.index;
   if (lanes.index < kTileTokens && scored < task.count) {
-    const device KeySpan& span = spans[findSpan(spans, task.spanCount, scored)];
-    const uint stored = span.position + scored - span.start;
+    const device KeySegment& segment = segments[findSegment(segments, task.segmentCount, scored)];
+    const uint stored = segment.position + scored - segment.start;
     const Tree tree = treeOf(nodes, task.tree);
     const uint position = logicalFor(tree, task.node, stored);
     scratch[task.candidates + scored] =
-        position == kNone ? ulong(stored) : candidateOf(scores[block.team], position);
+        position == kNone ? ulong(stored) : candidateOf(scores[block.cluster], position);
   }
 }
 
@@ -103,18 +103,18 @@ kernel void kv_topk_choose(constant TopKParams& params [[buffer(kParamsIndex)]],
   uint matching = count;
   while (matching > wanted && shift > 0) {
     shift -= kDigitBits;
-    meet();
+    barrier();
     for (uint digit = local.x; digit < kDigits; digit += size.x) {
       atomic_store_explicit(&counts[digit], 0U, memory_order_relaxed);
     }
-    meet();
+    barrier();
     for (uint i = local.x; i < count; i += size.x) {
       const ulong top = candidates[i] >> shift;
       if (top >> kDigitBits == prefix) {
         atomic_fetch_add_explicit(&counts[uint(top) % kDigits], 1U, memory_order_relaxed);
       }
     }
-    meet();
+    barrier();
 
     uint digit = kDigits;
     matching = 0;

@@ -57,10 +57,10 @@ inline float4 readQuad(thread const HeadVector& from, uint index, bool whole) {
   return floatsOf(bits, from.type);
 }
 
-// One plane of the token that is `offset` tokens into a span.
-inline const device uchar* tokenIn(thread const Slots& slots, const device KeySpan& span,
+// One plane of the token that is `offset` tokens into a segment.
+inline const device uchar* tokenIn(thread const Slots& slots, const device KeySegment& segment,
                                    constant Plane& plane, uint which, uint offset) {
-  return pointerTo(slots, span.planes[which] + ulong(offset) * plane.tokenBytes);
+  return pointerTo(slots, segment.planes[which] + ulong(offset) * plane.tokenBytes);
 }
 
 // The products of one quad with four others, which lie `pitch` apart.

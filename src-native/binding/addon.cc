@@ -17,7 +17,6 @@ namespace {
 // lib/device/addon.ts refuses an addon that was built for another version of this interface.
 constexpr int kInterfaceVersion = 3;
 
-constexpr uint64_t kBufferAlignment = 16384;
 constexpr uint64_t kMaxThreads = 256;
 
 uint64_t integerOf(Napi::Value value, const char* name, uint64_t min = 0,
@@ -27,8 +26,8 @@ uint64_t integerOf(Napi::Value value, const char* name, uint64_t min = 0,
 }
 
 uint64_t bufferSizeOf(Napi::Value value, const char* name, uint64_t max) {
-  const uint64_t bytes = integerOf(value, name, kBufferAlignment, max);
-  expect(bytes % kBufferAlignment == 0, "a multiple of 16 KiB");
+  const uint64_t bytes = integerOf(value, name, kBufferUnit, max);
+  expect(bytes % kBufferUnit == 0, "a multiple of 16 KiB");
   return bytes;
 }
 
@@ -218,9 +217,7 @@ void define(Napi::Object exports, const char* name) {
   exports.Set(name, Napi::Function::New<entry<Function>>(exports.Env(), name));
 }
 
-}  // namespace
-
-Napi::Object registerAddon(Napi::Env env, Napi::Object exports) {
+void defineAll(Napi::Env env, Napi::Object exports) {
   exports.Set("interfaceVersion", Napi::Number::New(env, kInterfaceVersion));
   define<open>(exports, "open");
   define<close>(exports, "close");
@@ -238,6 +235,13 @@ Napi::Object registerAddon(Napi::Env env, Napi::Object exports) {
   define<synchronize>(exports, "synchronize");
   define<flush>(exports, "flush");
   define<finished>(exports, "finished");
+}
+
+}  // namespace
+
+Napi::Object registerAddon(Napi::Env env, Napi::Object exports) {
+  // In a worker that is being terminated these calls fail, and node-addon-api would abort.
+  guarded(env, [&] { defineAll(env, exports); });
   return exports;
 }
 

@@ -50,7 +50,7 @@ const std::shared_ptr<Allocation>& Device::find(uint64_t id) const {
 }
 
 void Device::release(uint64_t id) {
-  waitFor(lastUseOf(id));
+  backend_->finish(lastUseOf(id));
   freeIds_.push_back(static_cast<uint32_t>(id));
   allocations_[id].reset();
 }
@@ -62,26 +62,24 @@ void Device::run(Request& request) {
   }
   uint64_t bytes = 0;
   for (const Dense* input : request.hostInputs) bytes += Staging::padded(input->bytes());
-  const bool fits = bytes <= staging_.capacity();
 
   // A write needs no kernel if its pages are quiet: the host converts straight into them.
   if (const auto* write = std::get_if<WriteOp>(&request.op)) {
     const Ticket ticket = blocker(request.touches);
-    if (!fits || ticket <= backend_->completed()) {
-      waitFor(ticket);
+    if (bytes > staging_.capacity() || ticket <= backend_->completed()) {
+      backend_->finish(ticket);
       cpu::write(*write);
       return;
     }
   }
-  if (!fits) throw Error("ERR_OUT_OF_RANGE", "Host inputs are too large to stage");
-  stageAndSubmit(request, bytes);
+  if (!backend_->runAtOnce(request.op)) stageAndSubmit(request, bytes);
 }
 
 void Device::stageAndSubmit(Request& request, uint64_t bytes) {
-  uint64_t offset = staging_.reserve(bytes);
+  auto [buffer, offset] = staging_.reserve(bytes);
   for (Dense* input : request.hostInputs) {
-    std::memcpy(staging_.buffer().data() + offset, input->data(), input->bytes());
-    input->buffer = &staging_.buffer();
+    std::memcpy(buffer->data() + offset, input->data(), input->bytes());
+    input->buffer = buffer;
     input->offset = offset;
     offset += Staging::padded(input->bytes());
   }
@@ -98,7 +96,7 @@ bool Device::upload(const Transfer& transfer, bool wait) {
     stageUpload(transfer, bytes);
     return true;
   }
-  waitFor(ticket);
+  backend_->finish(ticket);
   const std::byte* host = transfer.host;
   for (const Touch& range : transfer.ranges) {
     host = convertIn(transfer, host, range.data(), range.bytes);
@@ -108,12 +106,11 @@ bool Device::upload(const Transfer& transfer, bool wait) {
 
 void Device::stageUpload(const Transfer& transfer, uint64_t bytes) {
   CopyOp op;
-  uint64_t offset = staging_.reserve(bytes);
+  auto [buffer, offset] = staging_.reserve(bytes);
   const std::byte* host = transfer.host;
   for (const Touch& range : transfer.ranges) {
-    host = convertIn(transfer, host, staging_.buffer().data() + offset, range.bytes);
-    op.copies.push_back(
-        {&staging_.buffer(), offset, &range.allocation->buffer(), range.offset, range.bytes});
+    host = convertIn(transfer, host, buffer->data() + offset, range.bytes);
+    op.copies.push_back({buffer, offset, &range.allocation->buffer(), range.offset, range.bytes});
     offset += Staging::padded(range.bytes);
   }
   staging_.claim(submit(std::move(op), transfer.ranges));
@@ -122,8 +119,9 @@ void Device::stageUpload(const Transfer& transfer, uint64_t bytes) {
 bool Device::download(const Transfer& transfer, bool wait) {
   const Ticket ticket = blocker(transfer.ranges);
   if (!wait && ticket > backend_->completed()) return false;
-  waitFor(ticket);
+  backend_->finish(ticket);
   backend_->wait(0);  // throws if any work has failed, whatever memory it was for
+  staging_.dropSpill();
   std::byte* host = transfer.host;
   for (const Touch& range : transfer.ranges) {
     const uint64_t count = range.bytes / bytesOf(transfer.deviceType);
@@ -139,7 +137,10 @@ Ticket Device::flush() {
   return lastTicket_;
 }
 
-void Device::synchronize() { backend_->wait(flush()); }
+void Device::synchronize() {
+  backend_->wait(flush());
+  staging_.dropSpill();
+}
 
 void* Device::yieldTurn() {
   const Backend::Turn turn = backend_->yieldTurn();
@@ -164,12 +165,6 @@ Ticket Device::blocker(std::span<const Touch> touches) const {
     ticket = std::max(ticket, touch.allocation->blocker(touch.offset, touch.bytes, touch.access));
   }
   return ticket;
-}
-
-void Device::waitFor(Ticket ticket) {
-  if (ticket <= backend_->completed()) return;
-  backend_->flush();
-  backend_->wait(ticket);
 }
 
 }  // namespace metalkv

@@ -61,7 +61,6 @@ class Device {
   Ticket lastUseOf(uint64_t id) const { return std::max(find(id)->lastUse(), engineTicket_); }
   Ticket submit(Op op, std::span<const Touch> touches);
   Ticket blocker(std::span<const Touch> touches) const;
-  void waitFor(Ticket ticket);
   void stageAndSubmit(Request& request, uint64_t bytes);
   void stageUpload(const Transfer& transfer, uint64_t bytes);
 

@@ -53,7 +53,9 @@ bool writesOverlap(const std::vector<Touch>& touches) {
   return false;
 }
 
-[[noreturn]] void refuseInteger(const char* name, double value, uint64_t min, uint64_t max) {
+}  // namespace
+
+void refuseInteger(const char* name, double value, uint64_t min, uint64_t max) {
   std::ostringstream message;
   message.precision(17);
   message << "Expected an integer from " << min << " to " << max << " for " << name << ", received "
@@ -61,33 +63,8 @@ bool writesOverlap(const std::vector<Touch>& touches) {
   throw Error("ERR_OUT_OF_RANGE", message.str());
 }
 
-}  // namespace
-
-void expect(bool holds, const char* what) {
-  if (!holds) throw Error("ERR_INVALID_ARGUMENT", std::string("The addon expected ") + what);
-}
-
-uint64_t checkedInteger(const char* name, double value, uint64_t min, uint64_t max) {
-  if (value >= static_cast<double>(min) && value <= static_cast<double>(max)) {
-    const auto whole = static_cast<int64_t>(value);
-    if (static_cast<double>(whole) == value) return static_cast<uint64_t>(whole);
-  }
-  refuseInteger(name, value, min, max);
-}
-
-double PacketReader::next() {
-  expect(!fields_.empty(), "a longer packet");
-  const double value = fields_.front();
-  fields_ = fields_.subspan(1);
-  return value;
-}
-
-uint32_t PacketReader::count(const char* name, uint32_t min, uint32_t max) {
-  return static_cast<uint32_t>(checkedInteger(name, next(), min, max));
-}
-
-uint64_t PacketReader::size(const char* name, uint64_t min) {
-  return checkedInteger(name, next(), min, kMaxSafeInteger);
+void refuse(const char* what) {
+  throw Error("ERR_INVALID_ARGUMENT", std::string("The addon expected ") + what);
 }
 
 int32_t PacketReader::indexOrNone(const char* name, uint32_t length) {

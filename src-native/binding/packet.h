@@ -13,11 +13,22 @@ namespace metalkv {
 // Queries, RoPE queries, sink logits and indices.
 constexpr size_t kMaxHostInputs = 4;
 
+[[noreturn]] void refuse(const char* what);
+[[noreturn]] void refuseInteger(const char* name, double value, uint64_t min, uint64_t max);
+
 // Throws ERR_INVALID_ARGUMENT, saying that `what` was expected, unless it holds.
-void expect(bool holds, const char* what);
+inline void expect(bool holds, const char* what) {
+  if (!holds) refuse(what);
+}
 
 // A whole number in [min, max], or ERR_OUT_OF_RANGE.
-uint64_t checkedInteger(const char* name, double value, uint64_t min, uint64_t max);
+inline uint64_t checkedInteger(const char* name, double value, uint64_t min, uint64_t max) {
+  if (value >= static_cast<double>(min) && value <= static_cast<double>(max)) {
+    const auto whole = static_cast<int64_t>(value);
+    if (static_cast<double>(whole) == value) return static_cast<uint64_t>(whole);
+  }
+  refuseInteger(name, value, min, max);
+}
 
 constexpr uint64_t kMaxSafeInteger = (uint64_t{1} << 53) - 1;
 
@@ -27,11 +38,15 @@ class PacketReader {
   PacketReader(const Device& device, std::span<const double> fields,
                std::span<const std::span<std::byte>> arrays)
       : device_(device), fields_(fields), arrays_(arrays) {
-    touches.reserve(2 * kMaxPlanes);  // enough for a one-token append
+    touches.reserve(16);  // enough for a few tokens
   }
 
-  uint32_t count(const char* name, uint32_t min = 0, uint32_t max = kMaxPosition);
-  uint64_t size(const char* name, uint64_t min = 0);
+  uint32_t count(const char* name, uint32_t min = 0, uint32_t max = kMaxPosition) {
+    return static_cast<uint32_t>(checkedInteger(name, next(), min, max));
+  }
+  uint64_t size(const char* name, uint64_t min = 0) {
+    return checkedInteger(name, next(), min, kMaxSafeInteger);
+  }
   bool flag(const char* name) { return count(name, 0, 1) == 1; }
   int32_t indexOrNone(const char* name, uint32_t length);  // below `length`, or -1
   float finite(const char* name);
@@ -59,7 +74,12 @@ class PacketReader {
   std::vector<Dense*> hostInputs;
 
  private:
-  double next();
+  double next() {
+    expect(!fields_.empty(), "a longer packet");
+    const double value = fields_.front();
+    fields_ = fields_.subspan(1);
+    return value;
+  }
 
   const Device& device_;
   std::span<const double> fields_;

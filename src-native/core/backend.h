@@ -13,6 +13,9 @@ namespace metalkv {
 // already run gets 0, which is always complete.
 using Ticket = uint64_t;
 
+// The size of every buffer that a backend allocates is a multiple of this.
+constexpr uint64_t kBufferUnit = 16384;
+
 struct BackendOptions {
   uint32_t threads = 1;         // the most threads that CPU work may keep busy at once
   uint64_t workspaceBytes = 0;  // the most device memory that the backend may take for itself
@@ -42,13 +45,16 @@ class Backend {
   virtual BackendInfo info() const = 0;
   virtual BackendStats stats() const = 0;
 
-  // Aligned to at least 4 KiB, with undefined contents. `bytes` is a multiple of 16 KiB. The buffer
-  // may outlive the backend, and be destroyed on any thread. Throws ERR_OUT_OF_MEMORY.
+  // Aligned to at least 4 KiB, with undefined contents. The buffer may outlive the backend, and be
+  // destroyed on any thread. Throws ERR_OUT_OF_MEMORY.
   virtual std::unique_ptr<Buffer> allocate(uint64_t bytes) = 0;
 
   // Queues or runs `op`, whose results exist once the ticket is complete. Only a TopKOp or an
   // AttendOp may be refused for want of workspace, and then before it has written anything.
   virtual Ticket submit(Op op) = 0;
+
+  // Runs `op` before it returns, if `submit` would. Its tensors may then lie in any host memory.
+  virtual bool runAtOnce(const Op& /*op*/) { return false; }
 
   // Lets everything submitted so far run, without waiting for it.
   virtual void flush() = 0;
@@ -59,6 +65,13 @@ class Backend {
   // Blocks until a flushed ticket's work has ended, well or not. Once any work has failed, this and
   // `submit` throw ERR_DEVICE for good.
   virtual void wait(Ticket ticket) = 0;
+
+  // Like `wait`, for any ticket, but it does nothing if that is complete.
+  void finish(Ticket ticket) {
+    if (ticket <= completed()) return;
+    flush();
+    wait(ticket);
+  }
 
   // For engines with kernels of their own: the id<MTLDevice>, or null on the CPU.
   virtual void* nativeDevice() { return nullptr; }

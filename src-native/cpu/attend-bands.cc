@@ -17,7 +17,7 @@ constexpr size_t kThickSliceBytes = 262144;
 // Each slice goes through all queries or sums once. If those are small, thin slices keep everything
 // in the first-level cache. Otherwise thick ones, in the second, go through them less often.
 size_t sliceTokensOf(const AttentionTask& task, const Format& format) {
-  const size_t stateBytes = task.heads.size() * task.group() * format.dim * sizeof(float);
+  const size_t stateBytes = task.heads.size() * task.group * format.dim * sizeof(float);
   const bool thin = stateBytes <= kThinSliceBytes && !isQuantized(format.dtype);
   const size_t mostBytes = thin ? kThinSliceBytes : kThickSliceBytes;
   size_t tokens = kMostSliceTokens;
@@ -137,8 +137,8 @@ class PlaneReader {
   std::array<const std::byte*, kMostSliceTokens> paddedTokens_{};
 };
 
-// A task's rows are those of whole queries. Each query has `bandsPerHead_` bands for each KV head,
-// and the last of these may end in rows of zeros.
+// A task's members are those of whole queries. Each query has `bandsPerHead_` bands for each KV
+// head, and the last of these may end in members of zeros.
 class BandAttention {
  public:
   BandAttention(const AttentionTask& task, const Kernels& kernels, Scratch& scratch)
@@ -147,22 +147,23 @@ class BandAttention {
         kernels_(kernels),
         planes_{PlaneReader(task, 0, kernels, scratch), PlaneReader(task, 1, kernels, scratch)},
         values_(planes_[op_.valuePlane]),
-        group_(task.group()),
-        queries_(task.rows.size() / group_),
-        bandsPerHead_(divideUp(group_, kMaxBandRows)),
+        group_(task.group),
+        queries_(task.members.size() / group_),
+        bandsPerHead_(divideUp(group_, kMaxBandMembers)),
         height_(divideUp(group_, bandsPerHead_)),
         bandsPerQuery_(bandsPerHead_ * task.heads.size()),
         bands_(scratch.take<Band>(queries_ * bandsPerQuery_)) {
     for (size_t i = 0; i < queries_ * bandsPerQuery_; i++) {
-      Band& band = *new (&bands_[i]) Band{};
+      Band& band = *new (&bands_[i]) Band;  // its scores are written before they are read
+      band.total.fill(0);
       band.base.fill(kNoBase);
       band.head = i % bandsPerQuery_ / bandsPerHead_;
       band.sums = scratch.takeFilled(height_ * values_.dim(), 0.0F);
-      const uint64_t queryStart = task.rows.first + i / bandsPerQuery_ * group_;
+      const uint64_t queryStart = task.members.first + i / bandsPerQuery_ * group_;
       const uint64_t first = queryStart + i % bandsPerHead_ * height_;
-      const Range rows{first, std::min<uint64_t>(first + height_, queryStart + group_)};
+      const Range members{first, std::min<uint64_t>(first + height_, queryStart + group_)};
       for (size_t plane = 0; plane < op_.queries.size(); plane++) {
-        band.queries[plane] = packQueries(plane, task.heads.first + band.head, rows, scratch);
+        band.queries[plane] = packQueries(plane, task.heads.first + band.head, members, scratch);
       }
     }
   }
@@ -171,7 +172,7 @@ class BandAttention {
     const std::array<Stream, 2> after{planes_[1].streamOf(block),
                                       planes_[0].streamOf(next.count > 0 ? next : block)};
     const Visibility visibility = task_.visibility();
-    const uint32_t firstQuery = task_.queryOf(task_.rows.first);
+    const uint32_t firstQuery = task_.queryOf(task_.members.first);
     for (uint32_t i = 0; i < queries_; i++) {
       const std::span<Band> bands(bands_ + i * bandsPerQuery_, bandsPerQuery_);
       if (block.inTree) {
@@ -187,17 +188,14 @@ class BandAttention {
     for (size_t head = 0; head < task_.heads.size(); head++) {
       for (size_t query = 0; query < queries_; query++) {
         const Band* bands = bands_ + query * bandsPerQuery_ + head * bandsPerHead_;
-        for (size_t row = 0; row < group_; row++) {
-          reportRow(bands[row / height_], row % height_, *partials++);
+        for (size_t member = 0; member < group_; member++) {
+          reportMember(bands[member / height_], member % height_, *partials++);
         }
       }
     }
   }
 
  private:
-  // The kernels' vectors are made of runs of this many floats, which copy without a call.
-  static constexpr size_t kRun = 4;
-
   void attend(std::span<Band> bands, const Block& block, Range seen,
               const std::array<Stream, 2>& after) {
     if (seen.empty()) return;
@@ -210,24 +208,31 @@ class BandAttention {
     values_.pass(kernels.gather, block, seen, bands, after[1]);
   }
 
-  size_t packedIndexOf(size_t row, size_t d) const {
-    const size_t lane = d & (kernels_.lanes - 1);
-    return (d - lane) * height_ + row * kernels_.lanes + lane;
+  // Calls visit(d, its index in a band's layout) for every `kRun`th value of one member.
+  template <class Visit>
+  void forEachRun(size_t member, size_t dim, Visit visit) const {
+    const size_t lanes = kernels_.lanes;
+    const size_t height = height_;
+    for (size_t d = 0; d < dim; d += kRun) {
+      const size_t lane = d & (lanes - 1);
+      visit(d, (d - lane) * height + member * lanes + lane);
+    }
   }
 
-  const float* packQueries(size_t plane, uint64_t head, Range rows, Scratch& scratch) const {
+  const float* packQueries(size_t plane, uint64_t head, Range members, Scratch& scratch) const {
     const Dense& queries = op_.queries[plane];
     const float scale = task_.scale();
     float* packed = scratch.takeFilled(height_ * planes_[plane].dim(), 0.0F);
     float query[kMaxHeadDim + kRun];
     std::fill_n(query + queries.dim, kRun, 0.0F);
-    for (size_t row = 0; row < rows.size(); row++) {
-      kernels_.convert(task_.addressIn(queries, head, rows.first + row), queries.dtype, query,
+    for (size_t member = 0; member < members.size(); member++) {
+      kernels_.convert(task_.addressIn(queries, head, members.first + member), queries.dtype, query,
                        DType::F32, queries.dim);
-      for (size_t d = 0; d < queries.dim; d += kRun) {
-        float* run = packed + packedIndexOf(row, d);
+      forEachRun(member, queries.dim, [&query, packed, scale](size_t d, size_t index) {
+        std::array<float, kRun> run;
         for (size_t i = 0; i < kRun; i++) run[i] = query[d + i] * scale;
-      }
+        std::memcpy(packed + index, run.data(), sizeof run);
+      });
     }
     return packed;
   }
@@ -239,16 +244,16 @@ class BandAttention {
     task_.capScores(kernels_, band.scores[0].data(), count);
   }
 
-  void reportRow(const Band& band, size_t row, Partial& partial) const {
-    partial.base = band.base[row];
-    for (size_t lane = row; lane < kernels_.lanes; lane += slotsOf(height_)) {
-      partial.total += band.total[lane];
+  void reportMember(const Band& band, size_t member, Partial& partial) const {
+    float total = 0;
+    for (size_t lane = member; lane < kernels_.lanes; lane += slotsOf(height_)) {
+      total += band.total[lane];
     }
-    size_t d = 0;
-    for (; d + kRun <= op_.out.dim; d += kRun) {
-      std::memcpy(partial.sums + d, band.sums + packedIndexOf(row, d), kRun * sizeof(float));
-    }
-    for (; d < op_.out.dim; d++) partial.sums[d] = band.sums[packedIndexOf(row, d)];
+    partial.base = band.base[member];
+    partial.total = total;
+    forEachRun(member, op_.out.dim, [from = band.sums, to = partial.sums](size_t d, size_t index) {
+      std::memcpy(to + d, from + index, kRun * sizeof(float));
+    });
   }
 
   const AttentionTask& task_;

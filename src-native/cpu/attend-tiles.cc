@@ -1,5 +1,5 @@
 // Attention for prefill and for MLA: each block of one KV head is unpacked to f32 once, and then
-// multiplied with every tile of rows that sees it.
+// multiplied with every tile of members that sees it.
 #include <algorithm>
 
 #include "cpu/attention.h"
@@ -10,7 +10,7 @@ namespace {
 
 struct Tile {
   TileSoftmax softmax;
-  Range rows;
+  Range members;
   JointSight sight;
   float* queries;
   float* sums;
@@ -22,24 +22,24 @@ class TileAttention {
       : task_(task),
         op_(*task.op),
         kernels_(kernels),
-        height_(kernels.tileRows),
+        height_(kernels.tileMembers),
         keyDim_(op_.queries[0].dim + (op_.queries.size() == 2 ? op_.queries[1].dim : 0)),
         // An odd number of cache lines, so that tokens do not compete for the same cache sets.
         stride_((divideUp(op_.planes[0].dim + op_.planes[1].dim, 16) | 1) * 16),
         unpacked_(scratch.take<float>(kBlockTokens * stride_)),
         scores_(scratch.take<float>(kBlockTokens * height_)) {
-    const size_t count = divideUp(task.rows.size(), height_);
+    const size_t count = divideUp(task.members.size(), height_);
     tiles_ = {scratch.take<Tile>(count), count};
-    uint64_t row = task.rows.first;
+    uint64_t member = task.members.first;
     for (Tile& tile : tiles_) {
       tile = {};
       tile.softmax.base.fill(kNoBase);
-      tile.rows = {row, std::min(row + height_, task.rows.end)};
-      tile.sight = task.jointSightOf(tile.rows);
+      tile.members = {member, std::min(member + height_, task.members.end)};
+      tile.sight = task.jointSightOf(tile.members);
       tile.queries = scratch.take<float>(keyDim_ * height_);
       tile.sums = scratch.takeFilled(op_.out.dim * height_, 0.0F);
       packQueries(tile);
-      row += height_;
+      member += height_;
     }
   }
 
@@ -53,31 +53,31 @@ class TileAttention {
 
   void report(Partial* partials) const {
     for (const Tile& tile : tiles_) {
-      kernels_.tile.transpose(tile.sums, height_, op_.out.dim, tile.rows.size(), 1, partials->sums,
-                              op_.out.dim);
-      for (size_t row = 0; row < tile.rows.size(); row++, partials++) {
-        partials->base = tile.softmax.base[row];
-        partials->total = tile.softmax.total[row];
+      kernels_.tile.transpose(tile.sums, height_, op_.out.dim, tile.members.size(), 1,
+                              partials->sums, roundUp(op_.out.dim, kRun));
+      for (size_t member = 0; member < tile.members.size(); member++, partials++) {
+        partials->base = tile.softmax.base[member];
+        partials->total = tile.softmax.total[member];
       }
     }
   }
 
  private:
   void packQueries(Tile& tile) {
-    float* rows = unpacked_;  // free until the first block
-    for (size_t row = 0; row < height_; row++) {
-      float* target = rows + row * stride_;
-      if (row >= tile.rows.size()) {
+    float* lines = unpacked_;  // free until the first block
+    for (size_t member = 0; member < height_; member++) {
+      float* target = lines + member * stride_;
+      if (member >= tile.members.size()) {
         std::fill_n(target, keyDim_, 0.0F);
         continue;
       }
       for (const Dense& queries : op_.queries) {
-        kernels_.convert(task_.addressIn(queries, task_.heads.first, tile.rows.first + row),
+        kernels_.convert(task_.addressIn(queries, task_.heads.first, tile.members.first + member),
                          queries.dtype, target, DType::F32, queries.dim);
         target += queries.dim;
       }
     }
-    kernels_.tile.transpose(rows, stride_, height_, keyDim_, task_.scale(), tile.queries, height_);
+    kernels_.tile.transpose(lines, stride_, height_, keyDim_, task_.scale(), tile.queries, height_);
   }
 
   // A token's two planes go side by side, so that a latent and its RoPE key are one key.
@@ -121,17 +121,17 @@ class TileAttention {
         .headOf(block.tokensOf(plane).subspan(tokens.first, tokens.size()), task_.heads.first);
   }
 
-  // For each of the tokens in `seen`, a bit for each row that sees it.
+  // For each of the tokens in `seen`, a bit for each member that sees it.
   std::array<uint32_t, kBlockTokens + 1> maskOf(const Tile& tile, const Block& block,
                                                 Range seen) const {
-    // Bits are first set where a row begins or ceases to see, and then carried along.
+    // Bits are first set where a member begins or ceases to see, and then carried along.
     std::array<uint32_t, kBlockTokens + 1> mask{};
     const Visibility visibility = task_.visibility();
-    for (uint64_t row = tile.rows.first; row < tile.rows.end;) {
-      const uint32_t query = task_.queryOf(row);
-      const uint64_t end = std::min(tile.rows.end, (query + 1) * task_.group());
-      const auto bits =
-          static_cast<uint32_t>(((uint64_t{1} << (end - row)) - 1) << (row - tile.rows.first));
+    for (uint64_t member = tile.members.first; member < tile.members.end;) {
+      const uint32_t query = task_.queryOf(member);
+      const uint64_t end = std::min(tile.members.end, uint64_t{query + 1} * task_.group);
+      const auto bits = static_cast<uint32_t>(((uint64_t{1} << (end - member)) - 1)
+                                              << (member - tile.members.first));
       const auto show = [&](Range tokens) {
         if (tokens.empty()) return;
         mask[tokens.first - seen.first] ^= bits;
@@ -145,7 +145,7 @@ class TileAttention {
       } else {
         show(block.within(sight));
       }
-      row = end;
+      member = end;
     }
     for (size_t t = 1; t < seen.size(); t++) mask[t] ^= mask[t - 1];
     return mask;

@@ -17,16 +17,16 @@ constexpr double kTasksPerThread = 4;
 constexpr uint64_t kLeastPartTokens = 128;
 
 // A task, and the parts into which its tokens are cut for several threads.
-struct Piece {
+struct Split {
   AttentionTask task;
   bool tiled = false;
   uint32_t parts = 1;
-  Partial* partials = nullptr;  // if there are several parts: [part][head][row]
+  Partial* partials = nullptr;  // if there are several parts: [part][head][member]
 
-  uint64_t rowCount() const { return task.heads.size() * task.rows.size(); }
+  uint64_t memberCount() const { return task.heads.size() * task.members.size(); }
 };
 
-uint64_t floatsPerRow(const AttendOp& op) {
+uint64_t floatsPerMember(const AttendOp& op) {
   uint64_t floats = op.out.dim;
   for (const Dense& queries : op.queries) floats += queries.dim;
   return floats;
@@ -41,9 +41,9 @@ Range bulkOf(const AttentionTask& task) {
           std::min(task.tokens.end, uint64_t{segments.back().position} + segments.back().count)};
 }
 
-AttentionTask taskOf(const AttendOp& op, uint32_t run, Range heads, Range rows) {
-  AttentionTask task{&op, run, heads, rows, {}, {}};
-  task.sight = task.jointSightOf(rows).any;
+AttentionTask taskOf(const AttendOp& op, uint32_t run, Range heads, Range members) {
+  AttentionTask task{&op, run, op.out.heads / op.planes[0].heads, heads, members, {}, {}};
+  task.sight = task.jointSightOf(members).any;
   task.tokens.end = op.indices ? op.indices->dim : task.sight.end;
   return task;
 }
@@ -54,64 +54,67 @@ double estimate(const AttentionTask& task) {
   if (op.window != 0) {
     tokens = std::min<uint64_t>(tokens, op.window) + std::min<uint64_t>(op.sinks, task.tokens.end);
   }
-  const auto rows = static_cast<double>(std::max<uint64_t>(task.rows.size(), kMaxBandRows));
-  return rows * static_cast<double>(tokens) *
-         static_cast<double>(task.heads.size() * floatsPerRow(op)) / kProductsPerNanosecond;
+  const auto members =
+      static_cast<double>(std::max<uint64_t>(task.members.size(), kMaxBandMembers));
+  return members * static_cast<double>(tokens) *
+         static_cast<double>(task.heads.size() * floatsPerMember(op)) / kProductsPerNanosecond;
 }
 
-// Compares costs that were measured in units of one row of a full band. Tiles pay for unpacking and
-// for their empty rows, and bands pay for decoding the same values again.
-bool suitsTiles(uint64_t rows, uint64_t group, const Kernels& kernels) {
-  const uint64_t bands = rows / group * divideUp(group, kMaxBandRows);
-  return 6 + roundUp(rows, kernels.tileRows) * 3 / 4 < rows / 2 + bands * 2;
+// Compares costs that were measured in units of one member of a full band. Tiles pay for unpacking
+// and for their empty members, and bands pay for decoding the same values again.
+bool suitsTiles(uint64_t members, uint64_t group, const Kernels& kernels) {
+  const uint64_t bands = members / group * divideUp(group, kMaxBandMembers);
+  return 6 + roundUp(members, kernels.tileMembers) * 3 / 4 < members / 2 + bands * 2;
 }
 
-void planRun(const AttendOp& op, uint32_t run, const Kernels& kernels, std::vector<Piece>& pieces) {
+void planRun(const AttendOp& op, uint32_t run, const Kernels& kernels, std::vector<Split>& splits) {
   const uint64_t heads = op.planes[0].heads;
   const uint64_t group = op.out.heads / heads;
-  const uint64_t rows = op.runs[run].count * group;
-  if (rows == 0) return;
+  const uint64_t members = op.runs[run].count * group;
+  if (members == 0) return;
 
   // With indices each query has tokens of its own, so only its own heads can share them.
-  const uint64_t sharing = op.indices ? group : rows;
+  const uint64_t sharing = op.indices ? group : members;
   const bool tiled = suitsTiles(sharing, group, kernels);
-  const uint64_t mostRows = roundUp(kTaskFloats / floatsPerRow(op), kernels.tileRows);
-  const uint64_t rowStep =
-      tiled ? roundUp(divideUp(sharing, divideUp(sharing, mostRows)), kernels.tileRows) : sharing;
+  const uint64_t mostMembers = roundUp(kTaskFloats / floatsPerMember(op), kernels.tileMembers);
+  const uint64_t memberStep =
+      tiled ? roundUp(divideUp(sharing, divideUp(sharing, mostMembers)), kernels.tileMembers)
+            : sharing;
   const uint64_t headStep =
-      tiled ? 1 : std::max<uint64_t>(1, kTaskFloats / floatsPerRow(op) / sharing);
+      tiled ? 1 : std::max<uint64_t>(1, kTaskFloats / floatsPerMember(op) / sharing);
 
   for (uint64_t head = 0; head < heads; head += headStep) {
-    for (uint64_t row = 0; row < rows;) {
-      const uint64_t end = std::min(row + rowStep, roundUp(row + 1, sharing));
-      pieces.push_back(
-          {taskOf(op, run, {head, std::min(heads, head + headStep)}, {row, end}), tiled});
-      row = end;
+    for (uint64_t member = 0; member < members;) {
+      const uint64_t end = std::min(member + memberStep, roundUp(member + 1, sharing));
+      splits.push_back(
+          {taskOf(op, run, {head, std::min(heads, head + headStep)}, {member, end}), tiled});
+      member = end;
     }
   }
 }
 
-AttentionTask partOf(const Piece& piece, uint32_t part) {
-  AttentionTask task = piece.task;
+AttentionTask partOf(const Split& split, uint32_t part) {
+  AttentionTask task = split.task;
   const Range bulk = bulkOf(task);
   const auto cut = [&](uint64_t index) {
-    return bulk.first + bulk.size() * index / piece.parts / 32 * 32;
+    return bulk.first + bulk.size() * index / split.parts / 32 * 32;
   };
   if (part > 0) task.tokens.first = cut(part);
-  if (part + 1 < piece.parts) task.tokens.end = cut(part + 1);
+  if (part + 1 < split.parts) task.tokens.end = cut(part + 1);
   return task;
 }
 
 Partial* takePartials(Scratch& scratch, uint64_t count, uint64_t dim) {
+  const uint64_t stride = roundUp(dim, kRun);
   auto* partials = scratch.take<Partial>(count);
-  auto* sums = scratch.take<float>(count * dim);
-  for (uint64_t i = 0; i < count; i++) partials[i] = {kNoBase, 0, sums + i * dim};
+  auto* sums = scratch.take<float>(count * stride);
+  for (uint64_t i = 0; i < count; i++) partials[i] = {kNoBase, 0, sums + i * stride};
   return partials;
 }
 
-// Merges `count` partials of one row, which lie `stride` apart.
-void finishRow(const Partial* partials, uint64_t count, uint64_t stride, const float* sinkLogit,
-               uint64_t dim, float* out) {
+// Merges `count` partials of one member, which lie `stride` apart.
+void finishMember(const Partial* partials, uint64_t count, uint64_t stride, const float* sinkLogit,
+                  uint64_t dim, float* out) {
   const float sink = sinkLogit ? *sinkLogit * kLog2E : kNoBase;
   float base = std::max(kNoBase, sink);
   for (uint64_t i = 0; i < count; i++) base = std::max(base, partials[i * stride].base);
@@ -133,18 +136,19 @@ void finishRow(const Partial* partials, uint64_t count, uint64_t stride, const f
   }
 }
 
-void finish(const Piece& piece, const Partial* partials, const Kernels& kernels) {
-  const AttentionTask& task = piece.task;
+void finish(const Split& split, const Partial* partials, const Kernels& kernels) {
+  const AttentionTask& task = split.task;
   const AttendOp& op = *task.op;
   const auto* sinkLogits =
       op.sinkLogits ? reinterpret_cast<const float*>(op.sinkLogits->data()) : nullptr;
   for (uint64_t head = task.heads.first; head < task.heads.end; head++) {
-    for (uint64_t row = task.rows.first; row < task.rows.end; row++) {
-      std::byte* out = task.addressIn(op.out, head, row);
+    for (uint64_t member = task.members.first; member < task.members.end; member++) {
+      std::byte* out = task.addressIn(op.out, head, member);
       // A narrower result is rounded from the first partial's sums, which have served by then.
       float* means = op.out.dtype == DType::F32 ? reinterpret_cast<float*>(out) : partials->sums;
-      finishRow(partials++, piece.parts, piece.rowCount(),
-                sinkLogits ? sinkLogits + task.queryHeadOf(head, row) : nullptr, op.out.dim, means);
+      finishMember(partials++, split.parts, split.memberCount(),
+                   sinkLogits ? sinkLogits + task.queryHeadOf(head, member) : nullptr, op.out.dim,
+                   means);
       if (op.out.dtype != DType::F32) {
         kernels.convert(means, DType::F32, out, op.out.dtype, op.out.dim);
       }
@@ -159,7 +163,7 @@ TokenWalk AttentionTask::walk() const {
                  op->indices ? Range{} : tokens);
   if (op->indices) {
     const Dense& indices = *op->indices;
-    const uint32_t query = queryOf(rows.first);
+    const uint32_t query = queryOf(members.first);
     const auto* list = reinterpret_cast<const int32_t*>(indices.data()) +
                        indices.indexOf(run().row, run().column + query, 0);
     walk.select({list + tokens.first, static_cast<size_t>(tokens.size())}, query);
@@ -171,16 +175,16 @@ double estimate(const AttendOp& op) {
   const uint64_t heads = op.planes[0].heads;
   double nanoseconds = static_cast<double>(op.out.bytes()) / kBytesPerNanosecond;
   for (uint32_t run = 0; run < op.runs.size(); run++) {
-    const uint64_t rows = op.runs[run].count * (op.out.heads / heads);
-    if (rows > 0) nanoseconds += estimate(taskOf(op, run, {0, heads}, {0, rows}));
+    const uint64_t members = op.runs[run].count * (op.out.heads / heads);
+    if (members > 0) nanoseconds += estimate(taskOf(op, run, {0, heads}, {0, members}));
   }
   return nanoseconds;
 }
 
 void run(const AttendOp& op, const Context& context) {
-  std::vector<Piece> pieces;
+  std::vector<Split> splits;
   for (uint32_t run = 0; run < op.runs.size(); run++) {
-    planRun(op, run, context.kernels, pieces);
+    planRun(op, run, context.kernels, splits);
   }
   forEachPadding(op.runs, op.out, [&](uint32_t row, uint32_t column, uint64_t count) {
     const uint64_t size = bytesOf(op.out.dtype);
@@ -188,42 +192,43 @@ void run(const AttendOp& op, const Context& context) {
                 count * op.out.heads * op.out.dim * size);
   });
 
-  // Only a piece that outweighs a fair share is cut, so few partials outlive their tasks.
+  // Only a split that outweighs a fair share is cut, so few partials outlive their tasks.
   struct Part {
-    const Piece* piece;
+    const Split* split;
     uint32_t index;
   };
   std::vector<Part> parts;
   Scratch shared;
-  const double fairShare = estimate(op) / (context.threads * kTasksPerThread);
-  for (Piece& piece : pieces) {
+  const double fairShare = context.nanoseconds / (context.threads * kTasksPerThread);
+  for (Split& split : splits) {
     if (context.threads > 1) {
-      const auto wanted = static_cast<uint64_t>(std::lround(estimate(piece.task) / fairShare));
-      piece.parts =
-          std::max<uint64_t>(1, std::min(wanted, bulkOf(piece.task).size() / kLeastPartTokens));
+      const auto wanted = static_cast<uint64_t>(std::lround(estimate(split.task) / fairShare));
+      split.parts =
+          std::max<uint64_t>(1, std::min(wanted, bulkOf(split.task).size() / kLeastPartTokens));
     }
-    if (piece.parts > 1) {
-      piece.partials = takePartials(shared, piece.parts * piece.rowCount(), op.out.dim);
+    if (split.parts > 1) {
+      split.partials = takePartials(shared, split.parts * split.memberCount(), op.out.dim);
     }
-    for (uint32_t index = 0; index < piece.parts; index++) parts.push_back({&piece, index});
+    for (uint32_t index = 0; index < split.parts; index++) parts.push_back({&split, index});
   }
 
-  context.pool.run(parts.size(), context.threads, [&](size_t index, Scratch& scratch) {
-    const Piece& piece = *parts[index].piece;
-    const auto attend = piece.tiled ? attendInTiles : attendInBands;
-    if (piece.parts > 1) {
+  const auto attendPart = [&](size_t index, Scratch& scratch) {
+    const Split& split = *parts[index].split;
+    const auto attend = split.tiled ? attendInTiles : attendInBands;
+    if (split.parts > 1) {
       const uint32_t part = parts[index].index;
-      attend(partOf(piece, part), context, scratch, piece.partials + part * piece.rowCount());
+      attend(partOf(split, part), context, scratch, split.partials + part * split.memberCount());
     } else {
-      Partial* partials = takePartials(scratch, piece.rowCount(), op.out.dim);
-      attend(piece.task, context, scratch, partials);
-      finish(piece, partials, context.kernels);
+      Partial* partials = takePartials(scratch, split.memberCount(), op.out.dim);
+      attend(split.task, context, scratch, partials);
+      finish(split, partials, context.kernels);
     }
-  });
+  };
+  context.pool.run(parts.size(), context.threads, std::cref(attendPart));
 
   if (context.pool.cancelled()) return;
-  for (const Piece& piece : pieces) {
-    if (piece.parts > 1) finish(piece, piece.partials, context.kernels);
+  for (const Split& split : splits) {
+    if (split.parts > 1) finish(split, split.partials, context.kernels);
   }
 }
 

@@ -47,20 +47,21 @@ class CpuBackend final : public Backend {
     return std::make_unique<Buffer>(static_cast<std::byte*>(native), bytes);
   }
 
-  Ticket submit(Op op) override {
-    const double nanoseconds = std::visit([](const auto& any) { return estimate(any); }, op);
-    const uint32_t threads = pool_.threadsFor(nanoseconds);
+  bool runAtOnce(const Op& op) override {
     // Failed work never completes, so an idle queue is also a healthy one.
-    const bool idle = completed() == submitted_;
-    Ticket ticket = 0;
-    if (idle && (nanoseconds <= kInlineNanoseconds * threads || !startRunner())) {
-      runInline(op, threads);
-    } else {
-      ticket = enqueue({std::move(op), threads});
+    if (completed() != submitted_) return false;
+    const Context context = contextFor(op);
+    if (context.nanoseconds > kInlineNanoseconds * context.threads && startRunner()) return false;
+    try {
+      execute(op, context);
+    } catch (const std::bad_alloc&) {
+      throw Error("ERR_OUT_OF_MEMORY", "The system refused the working memory of a CPU operation");
     }
     stats_.dispatches++;
-    return ticket;
+    return true;
   }
+
+  Ticket submit(Op op) override { return runAtOnce(op) ? 0 : enqueue(std::move(op)); }
 
   void flush() override {}  // queued work starts at once
 
@@ -78,21 +79,13 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  struct Work {
-    Op op;
-    uint32_t threads;
-  };
-
-  void execute(const Op& op, uint32_t threads) {
-    std::visit([&](const auto& any) { run(any, Context{kernels_, pool_, threads}); }, op);
+  Context contextFor(const Op& op) {
+    const double nanoseconds = std::visit([](const auto& any) { return estimate(any); }, op);
+    return {kernels_, pool_, pool_.threadsFor(nanoseconds), nanoseconds};
   }
 
-  void runInline(const Op& op, uint32_t threads) {
-    try {
-      execute(op, threads);
-    } catch (const std::bad_alloc&) {
-      throw Error("ERR_OUT_OF_MEMORY", "The system refused the working memory of a CPU operation");
-    }
+  static void execute(const Op& op, const Context& context) {
+    std::visit([&](const auto& any) { run(any, context); }, op);
   }
 
   // False if the system has no thread to give.
@@ -105,13 +98,14 @@ class CpuBackend final : public Backend {
     }
   }
 
-  Ticket enqueue(Work work) {
+  Ticket enqueue(Op op) {
     {
       const std::lock_guard lock(mutex_);
       throwIfFailed();
-      queue_.push_back(std::move(work));
+      queue_.push_back(std::move(op));
     }
     queued_.notify_one();
+    stats_.dispatches++;
     return ++submitted_;
   }
 
@@ -120,11 +114,11 @@ class CpuBackend final : public Backend {
     while (!failure_) {
       queued_.wait(lock, [this] { return !queue_.empty() || pool_.cancelled(); });
       if (pool_.cancelled()) return;
-      const Work work = std::move(queue_.front());
+      const Op op = std::move(queue_.front());
       queue_.pop_front();
       lock.unlock();
       try {
-        execute(work.op, work.threads);
+        execute(op, contextFor(op));
         lock.lock();
         completed_.fetch_add(1, std::memory_order_release);
       } catch (const std::bad_alloc&) {
@@ -154,7 +148,7 @@ class CpuBackend final : public Backend {
   std::mutex mutex_;  // guards all below
   std::condition_variable queued_;
   std::condition_variable ended_;
-  std::deque<Work> queue_;
+  std::deque<Op> queue_;
   const char* failure_ = nullptr;
 };
 

@@ -1,4 +1,5 @@
 // The inner loops, as a table for each instruction set. Everything above them is compiled once.
+// A "member" of a band or a tile is one query head of one query.
 #pragma once
 
 #include <array>
@@ -12,25 +13,25 @@
 
 namespace metalkv::cpu {
 
-constexpr uint32_t kMaxLanes = 16;     // floats in the widest vector
-constexpr uint32_t kMaxTileRows = 32;  // the largest `Kernels::tileRows`
-constexpr uint32_t kMaxBandRows = 4;   // the most query heads that share one pass over a head
-constexpr uint32_t kBlockTokens = 96;  // the most tokens that are weighed together
-constexpr uint32_t kScoreTokens = 4;   // a band scores tokens in whole steps of this many
+constexpr uint32_t kMaxLanes = 16;        // floats in the widest vector
+constexpr uint32_t kMaxTileMembers = 32;  // the largest `Kernels::tileMembers`
+constexpr uint32_t kMaxBandMembers = 4;   // the most query heads that share one pass over a head
+constexpr uint32_t kBlockTokens = 96;     // the most tokens that are weighed together
+constexpr uint32_t kScoreTokens = 4;      // a band scores tokens in whole steps of this many
 
-// A band's scores and softmax leave room for this many rows, which divides every vector.
-constexpr uint32_t slotsOf(uint32_t rows) { return rows == 3 ? 4 : rows; }
+// A band's scores and softmax leave room for this many members, which divides every vector.
+constexpr uint32_t slotsOf(uint32_t members) { return members == 3 ? 4 : members; }
 
 // Heads of one query that read the same KV head.
 struct alignas(64) Band {
-  // The running softmax, in which lane i belongs to row i % slots.
-  std::array<float, kMaxLanes> base;   // weights are 2^(score - base); equal in a row's lanes
-  std::array<float, kMaxLanes> total;  // a row's lanes add up to the sum of its weights
+  // The running softmax, in which lane i belongs to member i % slots.
+  std::array<float, kMaxLanes> base;   // weights are 2^(score - base); equal in a member's lanes
+  std::array<float, kMaxLanes> total;  // a member's lanes add up to the sum of its weights
 
   // By plane, [token][slot]. Those of plane 0 become the weights. The spare vector takes padding.
-  std::array<std::array<float, kBlockTokens * kMaxBandRows + kMaxLanes>, 2> scores;
+  std::array<std::array<float, kBlockTokens * kMaxBandMembers + kMaxLanes>, 2> scores;
 
-  // [dim / lanes][row][lanes]
+  // [dim / lanes][member][lanes]
   std::array<const float*, 2> queries;  // by plane
   float* sums;
 
@@ -85,19 +86,19 @@ struct Matrix {
   size_t dim = 0;
 };
 
-// The running softmax of a tile of rows.
+// The running softmax of a tile of members.
 struct alignas(64) TileSoftmax {
-  std::array<float, kMaxTileRows> base;
-  std::array<float, kMaxTileRows> total;
-  std::array<float, kMaxTileRows> decay;  // what the last rise of `base` does to earlier weights
+  std::array<float, kMaxTileMembers> base;
+  std::array<float, kMaxTileMembers> total;
+  std::array<float, kMaxTileMembers> decay;  // what the last rise of `base` does to earlier weights
 };
 
-// Attention of `tileRows` rows as matrix products. Each row has a lane to itself: scores and
-// weights are [token][row], and queries and sums are [dim][row].
+// Attention of `tileMembers` members as matrix products. Each member has a lane to itself: scores
+// and weights are [token][member], and queries and sums are [dim][member].
 struct TileKernels {
   void (*score)(const Matrix& keys, const float* queries, float* scores, const Wanted& wanted);
 
-  // Row r sees token t if bit r of mask[t] is set. Its other scores become -infinity.
+  // Member m sees token t if bit m of mask[t] is set. Its other scores become -infinity.
   void (*hide)(float* scores, const uint32_t* mask, uint32_t tokens);
 
   // Turns scores into weights.
@@ -107,16 +108,16 @@ struct TileKernels {
   void (*gather)(const Matrix& values, const float* weights, const float* decay, bool guarded,
                  float* sums, const Wanted& wanted);
 
-  // Adds to each token's total the sum over the first `rows` rows of weight * max(0, score).
+  // Adds to each token's total the sum over the first `members` members of weight * max(0, score).
   // It works in whole steps of `kScoreTokens`.
-  void (*addRectified)(const float* scores, uint32_t tokens, const float* weights, uint32_t rows,
+  void (*addRectified)(const float* scores, uint32_t tokens, const float* weights, uint32_t members,
                        float* totals);
 
   // Whether no value is infinite or NaN.
   bool (*isFinite)(const Matrix& values);
 
-  // target[column][row] = source[row][column] * factor
-  void (*transpose)(const float* source, size_t sourceStride, size_t rows, size_t columns,
+  // target[column][line] = source[line][column] * factor
+  void (*transpose)(const float* source, size_t sourceStride, size_t lines, size_t columns,
                     float factor, float* target, size_t targetStride);
 };
 
@@ -125,7 +126,7 @@ struct Kernels {
 
   const char* name;
   uint32_t lanes;
-  uint32_t tileRows;
+  uint32_t tileMembers;
 
   std::array<std::array<Convert, 3>, 3> converters;  // by source, then target
 
@@ -143,7 +144,7 @@ struct Kernels {
   // score = cap * tanh(score / cap), for `count` rounded up to whole vectors.
   void (*softcap)(float* scores, uint32_t count, float cap);
 
-  std::array<BandKernels, kMaxBandRows> bands;  // by rows - 1
+  std::array<BandKernels, kMaxBandMembers> bands;  // by members - 1
   TileKernels tile;
 
   // Between float types, or between equal types.

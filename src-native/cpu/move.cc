@@ -38,13 +38,13 @@ struct Share {
 };
 
 template <class Work>
-void runShares(double nanoseconds, const Context& context, Work work) {
-  if (context.threads == 1 && nanoseconds < kTaskNanoseconds) {
+void runShares(const Context& context, Work work) {
+  if (context.threads == 1 && context.nanoseconds < kTaskNanoseconds) {
     work(Share{});
     return;
   }
   // Each share walks the whole list, so their number is bounded.
-  const auto wanted = static_cast<uint64_t>(std::min(nanoseconds / kTaskNanoseconds, 64.0));
+  const auto wanted = static_cast<uint64_t>(std::min(context.nanoseconds / kTaskNanoseconds, 64.0));
   const uint64_t count = roundUp(wanted + 1, context.threads);
   context.pool.run(count, context.threads,
                    [&](size_t index, Scratch&) { work(Share{index, count}); });
@@ -194,18 +194,18 @@ double estimate(const CopyOp& op) {
 }
 
 void run(const WriteOp& op, const Context& context) {
-  runShares(estimate(op), context, [&](Share share) { writeShare(context.kernels, op, share); });
+  runShares(context, [&](Share share) { writeShare(context.kernels, op, share); });
 }
 
 void run(const FetchOp& op, const Context& context) {
   for (size_t row = 0; row < op.leftPad.size(); row++) {
     for (const PlaneMove& plane : op.planes) zeroColumns(plane.dense, row, op.leftPad[row]);
   }
-  runShares(estimate(op), context, [&](Share share) { fetchShare(context.kernels, op, share); });
+  runShares(context, [&](Share share) { fetchShare(context.kernels, op, share); });
 }
 
 void run(const CopyOp& op, const Context& context) {
-  runShares(estimate(op), context, [&](Share share) {
+  runShares(context, [&](Share share) {
     share.forEach(op.copies, &Copy::bytes, [](const Copy& copy, uint64_t first, uint64_t bytes) {
       std::memcpy(copy.target->data() + copy.targetOffset + first,
                   copy.source->data() + copy.sourceOffset + first, bytes);

@@ -14,7 +14,8 @@ constexpr double kProductsPerNanosecond = 40;
 struct Context {
   const Kernels& kernels;
   Pool& pool;
-  uint32_t threads;  // how many this operation should use
+  uint32_t threads;    // how many this operation should use
+  double nanoseconds;  // its estimate
 };
 
 double estimate(const WriteOp& op);

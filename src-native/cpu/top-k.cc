@@ -55,14 +55,14 @@ class alignas(64) Best {
   Rank threshold_ = 0;
 };
 
-// Scores tokens for one query, whose heads are the rows of tiles.
+// Scores tokens for one query, whose heads are the members of tiles.
 class Scorer {
  public:
   Scorer(const TopKOp& op, uint32_t row, uint32_t column, const Kernels& kernels, Scratch& scratch)
       : op_(op),
         kernels_(kernels),
         dim_(op.keys.dim),
-        height_(kernels.tileRows),
+        height_(kernels.tileMembers),
         keys_(scratch.take<float>(kBlockTokens * dim_)),
         scores_(scratch.takeFilled(kBlockTokens * height_, 0.0F)),
         queries_(scratch.takeFilled(roundUp(op.queries.heads, height_) * dim_, 0.0F)),
@@ -184,7 +184,8 @@ double estimate(const TopKOp& op) {
   for (const Segment& segment : op.segments) {
     pairs += static_cast<double>(segment.count) * op.runs[segment.row].count;
   }
-  const auto products = static_cast<double>(roundUp(op.queries.heads, kMaxTileRows) * op.keys.dim);
+  const auto products =
+      static_cast<double>(roundUp(op.queries.heads, kMaxTileMembers) * op.keys.dim);
   return pairs * products / kProductsPerNanosecond +
          static_cast<double>(op.out.bytes()) / kBytesPerNanosecond;
 }

@@ -163,16 +163,16 @@ class Planner {
   // Gives a tile's task every token of the table that any of its queries sees.
   void findTokens(const KeyTable& table, Tile& tile) const {
     gpu::AttendTask& task = tile.task;
-    const SpanRange spans = table.spansOf(tile.run);
-    task.firstSpan = spans.first;
-    task.spanCount = spans.count;
-    const uint32_t reach = table.tokensBefore(spans, tile.sight.end);
+    const SegmentRange segments = table.segmentsOf(tile.run);
+    task.firstSegment = segments.first;
+    task.segmentCount = segments.count;
+    const uint32_t reach = table.tokensBefore(segments, tile.sight.end);
     if (op_.indices) {
       task.end = reach > 0 ? op_.indices->dim : 0;
       return;
     }
-    const uint32_t behind = table.tokensBefore(spans, tile.sight.first);
-    task.sinkEnd = std::min(behind, table.tokensBefore(spans, tile.sight.sinks));
+    const uint32_t behind = table.tokensBefore(segments, tile.sight.first);
+    task.sinkEnd = std::min(behind, table.tokensBefore(segments, tile.sight.sinks));
     task.skip = behind - task.sinkEnd;
     task.end = reach - task.skip;
   }
@@ -227,7 +227,7 @@ class Planner {
           task.partial = static_cast<uint32_t>(nextPartial);
           nextPartial += partialFloats(whole);
         }
-        if (task.end > 0 && !op_.indices) narrowSpans(table, task);
+        if (task.end > 0 && !op_.indices) narrowSegments(table, task);
         dispatch.longest = std::max(dispatch.longest, task.end - task.begin);
         dispatch.tasks.push_back(task);
       }
@@ -236,15 +236,15 @@ class Planner {
     return round;
   }
 
-  // Leaves the kernel only a few spans to search.
-  static void narrowSpans(const KeyTable& table, gpu::AttendTask& task) {
+  // Leaves the kernel only a few segments to search.
+  static void narrowSegments(const KeyTable& table, gpu::AttendTask& task) {
     const auto tokenAt = [&](uint32_t visit) {
       return visit < task.sinkEnd ? visit : visit + task.skip;
     };
-    const SpanRange spans =
-        table.narrow({task.firstSpan, task.spanCount}, tokenAt(task.begin), tokenAt(task.end - 1));
-    task.firstSpan = spans.first;
-    task.spanCount = spans.count;
+    const SegmentRange segments = table.narrow({task.firstSegment, task.segmentCount},
+                                               tokenAt(task.begin), tokenAt(task.end - 1));
+    task.firstSegment = segments.first;
+    task.segmentCount = segments.count;
   }
 
   const AttendOp& op_;

@@ -31,7 +31,7 @@ struct Launch {
   const Pipeline* pipeline = nullptr;
   const Bindings* bindings = nullptr;
   Bytes params = {};
-  Bytes spans = {};  // each table has at most Workspace::maxEntries
+  Bytes segments = {};  // each table has at most Workspace::maxEntries
   Bytes tasks = {};
   Bytes queries = {};
   Bytes nodes = {};

@@ -7,7 +7,7 @@
 namespace metalkv::mtl {
 namespace {
 
-uint64_t ringBytesFor(Bytes table) {
+uint64_t tableBytesFor(Bytes table) {
   if (table.size() <= Workspace::kMaxInlineBytes) return 0;
   return roundUp(table.size(), Workspace::kAlignment);
 }
@@ -16,17 +16,17 @@ uint64_t ringBytesFor(Bytes table) {
 
 void Context::launch(const Launch& launch) {
   // Room for all tables comes first, because taking it may commit the open command buffer.
-  const uint64_t ringBytes = ringBytesFor(launch.spans) + ringBytesFor(launch.tasks) +
-                             ringBytesFor(launch.queries) + ringBytesFor(launch.nodes);
-  uint64_t ringOffset = ringBytes > 0 ? workspace.lease(stream, ringBytes) : 0;
+  const uint64_t tableBytes = tableBytesFor(launch.segments) + tableBytesFor(launch.tasks) +
+                              tableBytesFor(launch.queries) + tableBytesFor(launch.nodes);
+  uint64_t tableOffset = tableBytes > 0 ? workspace.lease(stream, tableBytes) : 0;
 
   id<MTLComputeCommandEncoder> encoder = stream.computeEncoder();
   const auto bind = [&](Bytes bytes, uint32_t index) {
-    if (ringBytesFor(bytes) > 0) {
-      std::memcpy(static_cast<std::byte*>(workspace.ring().contents) + ringOffset, bytes.data(),
+    if (tableBytesFor(bytes) > 0) {
+      std::memcpy(static_cast<std::byte*>(workspace.tables().contents) + tableOffset, bytes.data(),
                   bytes.size());
-      stream.bindBuffer(index, (__bridge void*)workspace.ring(), ringOffset);
-      ringOffset += ringBytesFor(bytes);
+      stream.bindBuffer(index, (__bridge void*)workspace.tables(), tableOffset);
+      tableOffset += tableBytesFor(bytes);
     } else if (!bytes.empty()) {
       stream.bindBytes(index, bytes);
     }
@@ -34,7 +34,7 @@ void Context::launch(const Launch& launch) {
 
   [encoder setComputePipelineState:launch.pipeline->state];
   bind(launch.params, gpu::kParamsIndex);
-  bind(launch.spans, gpu::kSpansIndex);
+  bind(launch.segments, gpu::kSegmentsIndex);
   bind(launch.tasks, gpu::kTasksIndex);
   bind(launch.queries, gpu::kQueriesIndex);
   bind(launch.nodes, gpu::kNodesIndex);

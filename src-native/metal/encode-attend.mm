@@ -50,19 +50,19 @@ bool suitsDecode(const AttendOp& op, const gpu::AttendParams& params) {
 
 Kernel decodeKernel(Pipelines& pipelines, const gpu::AttendParams& params) {
   const uint32_t quads = std::max(params.planes[0].dim, params.planes[1].dim) / 4;
-  const uint32_t team = powerOfTwoFor(quads, 4, gpu::kShuffleWidth);
-  const auto laneQuads = static_cast<uint32_t>(ceilDiv(quads, team));
+  const uint32_t cluster = powerOfTwoFor(quads, 4, gpu::kShuffleWidth);
+  const auto laneQuads = static_cast<uint32_t>(ceilDiv(quads, cluster));
   const auto headQuads = static_cast<uint32_t>(ceilDiv(params.groupSize, 4));
 
   Constants constants = formatConstants(params);
-  constants[gpu::kTeamIndex] = team;
+  constants[gpu::kClusterIndex] = cluster;
   constants[gpu::kLaneQuadsIndex] = laneQuads;
   constants[gpu::kHeadQuadsIndex] = headQuads;
 
   Kernel kernel;
   kernel.pipeline = &pipelines.getReducing("kv_attend_decode", constants);
   kernel.shape = {1, params.planes[0].heads, kMaxDecodePartition};
-  kernel.threadgroupBytes = uint64_t{4} * headQuads * team * laneQuads * 4 * sizeof(float);
+  kernel.threadgroupBytes = uint64_t{4} * headQuads * cluster * laneQuads * 4 * sizeof(float);
   return kernel;
 }
 
@@ -132,7 +132,7 @@ void encodeDispatch(Context& context, gpu::AttendParams params, const Kernel& ke
       .pipeline = kernel.pipeline,
       .bindings = &round.keys->bindings(),
       .params = asBytes(params),
-      .spans = round.keys->bytes(),
+      .segments = round.keys->bytes(),
       .tasks = asBytes(dispatch.tasks),
       .queries = asBytes(round.queries),
       .nodes = round.nodes,

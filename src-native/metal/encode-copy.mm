@@ -47,27 +47,27 @@ void encodeKernel(Context& context, const std::vector<Copy>& copies) {
   for (const Copy& copy : copies) longest = std::max(longest, copy.bytes);
   const uint32_t threads = powerOfTwoFor(ceilDiv(longest, gpu::kCopyBytesPerThread), 1,
                                          std::min(kMaxThreads, pipeline.maxThreads));
-  const size_t maxSpans = context.workspace.maxEntries<gpu::CopySpan>();
+  const size_t maxSegments = context.workspace.maxEntries<gpu::CopySegment>();
 
   for (auto next = copies.begin(); next != copies.end();) {
     Bindings bindings;
-    std::vector<gpu::CopySpan> spans;
+    std::vector<gpu::CopySegment> segments;
     uint64_t blocks = 0;
-    while (next != copies.end() && spans.size() < maxSpans && bindings.freeSlots() >= 2 &&
+    while (next != copies.end() && segments.size() < maxSegments && bindings.freeSlots() >= 2 &&
            blocks <= kMaxPosition) {
-      spans.push_back({bindings.addressOf(*next->source, next->sourceOffset),
-                       bindings.addressOf(*next->target, next->targetOffset), next->bytes,
-                       static_cast<uint32_t>(blocks), 0});
+      segments.push_back({bindings.addressOf(*next->source, next->sourceOffset),
+                          bindings.addressOf(*next->target, next->targetOffset), next->bytes,
+                          static_cast<uint32_t>(blocks), 0});
       blocks += ceilDiv(next->bytes, uint64_t{threads} * gpu::kCopyBytesPerThread);
       ++next;
     }
 
-    const gpu::CopyParams params{static_cast<uint32_t>(spans.size())};
+    const gpu::CopyParams params{static_cast<uint32_t>(segments.size())};
     context.launch({
         .pipeline = &pipeline,
         .bindings = &bindings,
         .params = asBytes(params),
-        .spans = asBytes(spans),
+        .segments = asBytes(segments),
         .groups = MTLSizeMake(1, blocks, 1),
         .threads = MTLSizeMake(threads, 1, 1),
     });

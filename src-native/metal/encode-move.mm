@@ -26,16 +26,17 @@ uint64_t lanesFor(const std::vector<PlaneMove>& planes, bool quantizes) {
 }
 
 // A segment without a buffer is padding.
-gpu::MoveSpan spanOf(const Segment& segment, size_t planes, uint32_t start, Bindings& bindings) {
-  gpu::MoveSpan span{{gpu::kNoAddress, gpu::kNoAddress, gpu::kNoAddress},
-                     start,
-                     segment.row,
-                     segment.column,
-                     segment.position};
+gpu::MoveSegment entryOf(const Segment& segment, size_t planes, uint32_t start,
+                         Bindings& bindings) {
+  gpu::MoveSegment entry{{gpu::kNoAddress, gpu::kNoAddress, gpu::kNoAddress},
+                         start,
+                         segment.row,
+                         segment.column,
+                         segment.position};
   for (size_t plane = 0; plane < planes && segment.buffer != nullptr; ++plane) {
-    span.planes[plane] = bindings.addressOf(*segment.buffer, segment.offsets[plane]);
+    entry.planes[plane] = bindings.addressOf(*segment.buffer, segment.offsets[plane]);
   }
-  return span;
+  return entry;
 }
 
 void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMove>& planes,
@@ -55,25 +56,25 @@ void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMov
   params.ringCapacity = ring.capacity;
   params.ringSinks = ring.sinks;
 
-  const size_t maxSpans = context.workspace.maxEntries<gpu::MoveSpan>();
-  for (const Pass& pass : splitIntoPasses(segments, tensors.freeSlots(), maxSpans)) {
+  const size_t maxSegments = context.workspace.maxEntries<gpu::MoveSegment>();
+  for (const Pass& pass : splitIntoPasses(segments, tensors.freeSlots(), maxSegments)) {
     // A pass is one dispatch, unless it has more tokens than 32 bits can number.
     for (auto next = pass.begin(); next != pass.end();) {
       Bindings bindings = tensors;
-      std::vector<gpu::MoveSpan> spans;
+      std::vector<gpu::MoveSegment> table;
       params.tokens = 0;
       for (; next != pass.end() && (*next)->count <= kMaxPosition - params.tokens; ++next) {
-        spans.push_back(spanOf(**next, planes.size(), params.tokens, bindings));
+        table.push_back(entryOf(**next, planes.size(), params.tokens, bindings));
         params.tokens += (*next)->count;
       }
-      params.spanCount = static_cast<uint32_t>(spans.size());
+      params.segmentCount = static_cast<uint32_t>(table.size());
 
       const uint32_t down = std::min(params.tokens, maxThreads / across);
       context.launch({
           .pipeline = &pipeline,
           .bindings = &bindings,
           .params = asBytes(params),
-          .spans = asBytes(spans),
+          .segments = asBytes(table),
           .groups = MTLSizeMake(params.lanes / across, ceilDiv(params.tokens, down), planes.size()),
           .threads = MTLSizeMake(across, down, 1),
       });

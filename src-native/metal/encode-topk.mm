@@ -77,7 +77,7 @@ class TopKEncoder {
         const uint32_t end = Visibility(run).jointSightOf(i, i + 1).any.end;
         Query query{run.row, run.column + i, index, i, end, 0};
         for (const KeyTable& table : tables_) {
-          query.candidates += table.tokensBefore(table.spansOf(index), end);
+          query.candidates += table.tokensBefore(table.segmentsOf(index), end);
         }
         if (roomFor(query) > capacity()) {
           throw Error("ERR_OUT_OF_MEMORY", "Selecting among " + std::to_string(query.candidates) +
@@ -107,10 +107,10 @@ class TopKEncoder {
       uint64_t tokens = 0;
       for (size_t index = 0; index < tasks.size(); ++index) {
         gpu::TopKTask& task = tasks[index];
-        const SpanRange row = table.spansOf(queries[index].run);
-        task.firstSpan = row.first;
-        task.spanCount = row.count;
-        task.count = table.tokensBefore(row, queries[index].end);
+        const SegmentRange run = table.segmentsOf(queries[index].run);
+        task.firstSegment = run.first;
+        task.segmentCount = run.count;
+        task.count = table.tokensBefore(run, queries[index].end);
         tokens += task.count;
       }
       if (tokens == 0) continue;
@@ -118,7 +118,7 @@ class TopKEncoder {
           .pipeline = &pipeline,
           .bindings = &table.bindings(),
           .params = asBytes(params_),
-          .spans = table.bytes(),
+          .segments = table.bytes(),
           .tasks = asBytes(tasks),
           .nodes = trees_.bytes(),
           .groups = MTLSizeMake(1, ceilDiv(mostCandidates(tasks), gpu::kTileTokens), tasks.size()),

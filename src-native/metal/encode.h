@@ -1,4 +1,4 @@
-// One encoder for each operation. None waits for the GPU, unless the ring of tables is full.
+// One encoder for each operation. None waits for the GPU, unless the table buffer is full.
 #pragma once
 
 #include "core/ops.h"

@@ -10,8 +10,8 @@
 
 namespace metalkv::mtl {
 
-// Some consecutive spans of one row. Its tokens are numbered from 0, in order of position.
-struct SpanRange {
+// Some consecutive segments of one run. Its tokens are numbered from 0, in order of position.
+struct SegmentRange {
   uint32_t first = 0;
   uint32_t count = 0;
 };
@@ -23,22 +23,22 @@ class KeyTable {
                                      const Workspace& workspace);
 
   const Bindings& bindings() const { return bindings_; }
-  Bytes bytes() const { return asBytes(spans_); }
+  Bytes bytes() const { return asBytes(segments_); }
 
-  SpanRange spansOf(uint32_t row) const;
+  SegmentRange segmentsOf(uint32_t run) const;
 
-  // How many of a row's tokens have a position below `position`.
-  uint32_t tokensBefore(SpanRange row, uint64_t position) const;
+  // How many of a run's tokens have a position below `position`.
+  uint32_t tokensBefore(SegmentRange run, uint64_t position) const;
 
-  // Those of a row's spans that hold its tokens from `first` to `last`, inclusive.
-  SpanRange narrow(SpanRange row, uint32_t first, uint32_t last) const;
+  // Those of a run's segments that hold its tokens from `first` to `last`, inclusive.
+  SegmentRange narrow(SegmentRange run, uint32_t first, uint32_t last) const;
 
  private:
   KeyTable(const Pass& pass, const Bindings& tensors);
 
   Bindings bindings_;
-  std::vector<gpu::KeySpan> spans_;
-  std::vector<uint32_t> rows_;  // of each span
+  std::vector<gpu::KeySegment> segments_;
+  std::vector<uint32_t> runs_;  // of each segment
 };
 
 }  // namespace metalkv::mtl

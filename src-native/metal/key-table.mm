@@ -7,57 +7,59 @@ namespace metalkv::mtl {
 std::vector<KeyTable> KeyTable::split(const std::vector<Segment>& segments, const Bindings& tensors,
                                       const Workspace& workspace) {
   std::vector<KeyTable> tables;
-  const size_t maxSpans = workspace.maxEntries<gpu::KeySpan>();
-  for (const Pass& pass : splitIntoPasses(segments, tensors.freeSlots(), maxSpans)) {
+  const size_t maxSegments = workspace.maxEntries<gpu::KeySegment>();
+  for (const Pass& pass : splitIntoPasses(segments, tensors.freeSlots(), maxSegments)) {
     tables.push_back(KeyTable(pass, tensors));
   }
   return tables;
 }
 
 KeyTable::KeyTable(const Pass& pass, const Bindings& tensors) : bindings_(tensors) {
-  spans_.reserve(pass.size());
-  rows_.reserve(pass.size());
+  segments_.reserve(pass.size());
+  runs_.reserve(pass.size());
   uint32_t start = 0;
   for (const Segment* segment : pass) {
-    if (!rows_.empty() && rows_.back() != segment->row) start = 0;
+    if (!runs_.empty() && runs_.back() != segment->row) start = 0;
     const gpu::Address base = bindings_.addressOf(*segment->buffer, 0);
-    spans_.push_back({{base + segment->offsets[0], base + segment->offsets[1]},
-                      start,
-                      segment->count,
-                      segment->position,
-                      0});
-    rows_.push_back(segment->row);
+    segments_.push_back({{base + segment->offsets[0], base + segment->offsets[1]},
+                         start,
+                         segment->count,
+                         segment->position,
+                         0});
+    runs_.push_back(segment->row);
     start += segment->count;
   }
-  // The argument must be bound, even if no row has a token.
-  if (spans_.empty()) spans_.emplace_back();
+  // The argument must be bound, even if no run has a token.
+  if (segments_.empty()) segments_.emplace_back();
 }
 
-SpanRange KeyTable::spansOf(uint32_t row) const {
-  const auto [first, last] = std::equal_range(rows_.begin(), rows_.end(), row);
+SegmentRange KeyTable::segmentsOf(uint32_t run) const {
+  const auto [first, last] = std::equal_range(runs_.begin(), runs_.end(), run);
   if (first == last) return {};
-  return {static_cast<uint32_t>(first - rows_.begin()), static_cast<uint32_t>(last - first)};
+  return {static_cast<uint32_t>(first - runs_.begin()), static_cast<uint32_t>(last - first)};
 }
 
-uint32_t KeyTable::tokensBefore(SpanRange row, uint64_t position) const {
-  const gpu::KeySpan* first = spans_.data() + row.first;
-  const gpu::KeySpan* after = std::partition_point(
-      first, first + row.count, [&](const gpu::KeySpan& span) { return span.position < position; });
+uint32_t KeyTable::tokensBefore(SegmentRange run, uint64_t position) const {
+  const gpu::KeySegment* first = segments_.data() + run.first;
+  const gpu::KeySegment* after = std::partition_point(
+      first, first + run.count,
+      [&](const gpu::KeySegment& segment) { return segment.position < position; });
   if (after == first) return 0;
-  const gpu::KeySpan& span = after[-1];
-  return span.start +
-         static_cast<uint32_t>(std::min<uint64_t>(span.count, position - span.position));
+  const gpu::KeySegment& segment = after[-1];
+  return segment.start +
+         static_cast<uint32_t>(std::min<uint64_t>(segment.count, position - segment.position));
 }
 
-SpanRange KeyTable::narrow(SpanRange row, uint32_t first, uint32_t last) const {
-  const auto spanOf = [&](uint32_t token) {
-    const gpu::KeySpan* spans = spans_.data() + row.first;
-    const gpu::KeySpan* after = std::partition_point(
-        spans, spans + row.count, [&](const gpu::KeySpan& span) { return span.start <= token; });
-    return static_cast<uint32_t>(after - spans_.data() - 1);
+SegmentRange KeyTable::narrow(SegmentRange run, uint32_t first, uint32_t last) const {
+  const auto segmentOf = [&](uint32_t token) {
+    const gpu::KeySegment* segments = segments_.data() + run.first;
+    const gpu::KeySegment* after = std::partition_point(
+        segments, segments + run.count,
+        [&](const gpu::KeySegment& segment) { return segment.start <= token; });
+    return static_cast<uint32_t>(after - segments_.data() - 1);
   };
-  const uint32_t low = spanOf(first);
-  return {low, spanOf(last) - low + 1};
+  const uint32_t low = segmentOf(first);
+  return {low, segmentOf(last) - low + 1};
 }
 
 }  // namespace metalkv::mtl

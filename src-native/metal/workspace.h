@@ -13,9 +13,9 @@
 
 namespace metalkv::mtl {
 
-// Two halves. The host fills one, a ring, with tables that are too long for setBytes. The other is
-// scratch memory, which only kernels touch, one operation after another. Each is a buffer of its
-// own, because a writable argument of a kernel may not share its buffer with another.
+// Two halves. The host fills one, round and round, with tables that are too long for setBytes. The
+// other is scratch memory, which only kernels touch, one operation after another. Each is a buffer
+// of its own, because a writable argument of a kernel may not share its buffer with another.
 class Workspace {
  public:
   static constexpr uint64_t kMaxInlineBytes = 4096;  // what setBytes takes
@@ -24,7 +24,7 @@ class Workspace {
 
   Workspace(id<MTLDevice> device, uint64_t bytes);
 
-  id<MTLBuffer> ring() const { return ring_; }
+  id<MTLBuffer> tables() const { return tables_; }
   id<MTLBuffer> scratch() const { return scratch_; }
 
   // A few bytes for a slot that a dispatch does not use. It must be bound, and it is writable.
@@ -39,18 +39,18 @@ class Workspace {
     return std::max(kMaxInlineBytes, half_ / 4) / sizeof(Entry);
   }
 
-  // Takes room in the ring until the stream's open command buffer ends, and gives its offset. If
-  // the ring is full this waits for older work, and may commit.
+  // Takes room in the table buffer until the stream's open command buffer ends, and gives its
+  // offset. If the table buffer is full this waits for older work, and may commit.
   uint64_t lease(Stream& stream, uint64_t bytes);
 
  private:
-  // Offsets here count on past the end of the ring.
+  // Offsets here count on past the end of the table buffer.
   struct Lease {
     Ticket ticket;
     uint64_t start;
   };
 
-  id<MTLBuffer> ring_;
+  id<MTLBuffer> tables_;
   id<MTLBuffer> scratch_;
   std::array<id<MTLBuffer>, gpu::kSlots> placeholders_;
   uint64_t half_;

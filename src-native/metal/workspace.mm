@@ -26,7 +26,7 @@ Workspace::Workspace(id<MTLDevice> device, uint64_t bytes)
     throw Error("ERR_DEVICE",
                 "Metal could not allocate a workspace of " + std::to_string(2 * half_) + " bytes");
   };
-  ring_ = allocate(half_);
+  tables_ = allocate(half_);
   scratch_ = allocate(half_);
   for (auto& placeholder : placeholders_) placeholder = allocate(kPlaceholderBytes);
 }

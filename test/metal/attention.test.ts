@@ -152,9 +152,9 @@ describeSimulated('attention on other GPUs', (open) => {
   });
 });
 
-describeSimulated('the ring of tables', (open) => {
+describeSimulated('the table buffer', (open) => {
   test('is reused only after the work that reads it has ended', () => {
-    // Each attend has a table of about 16 KB, and the ring has 64 KiB.
+    // Each attend has a table of about 16 KB, and the buffer has 64 KiB.
     const device = open({ pageTokens: 1, memoryLimit: 2 * MiB });
     using cache = new KVCache(device, { kvHeads: 1, headDim: 4, dtype: 'f32' });
     const ramp = Float32Array.from({ length: 4 * 500 }, (_, i) => i >> 2);

@@ -60,6 +60,11 @@ export class Rig {
     };
   }
 
+  hostTensor(shape, values) {
+    const array = Float32Array.from(values);
+    return { fields: [TYPES.f32, 0, shape, HOST], array, read: () => Array.from(array) };
+  }
+
   /**
    * Stores tokens from position 0 in pages that go round `buffers` buffers. `values` has a flat list
    * for each plane. Gives the pages, and for each plane the tokens as they are stored.
@@ -83,13 +88,15 @@ export class Rig {
     }));
     const segments = [pageCount, pages.map((p) => [p.count, 0, p.position, p.position, p.address])];
     const shapes = planes.map(({ heads, dim }) => [1, count, heads, dim]);
-    const move = (tensors) => [planes.length, planes.map((p, i) => [formatOf(p), tensors[i]])];
+    const move = (tensors) => [
+      planes.length,
+      planes.map((p, i) => [formatOf(p), tensors[i].fields]),
+    ];
 
-    const hosts = shapes.map((shape) => [TYPES.f32, 0, shape, HOST]);
-    const arrays = values.map((list) => Float32Array.from(list));
-    this.send('run', [OPS.write, 0, move(hosts), segments], ...arrays);
+    const hosts = shapes.map((shape, i) => this.hostTensor(shape, values[i]));
+    this.send('run', [OPS.write, 0, move(hosts), segments], ...hosts.map(({ array }) => array));
     const fetched = shapes.map((shape) => this.tensor('f32', shape));
-    this.send('run', [OPS.fetch, move(fetched.map(({ fields }) => fields)), segments, 1, 0]);
+    this.send('run', [OPS.fetch, move(fetched), segments, 1, 0]);
     const tokens = planes.map(({ heads, dim }, i) => chunks(fetched[i].read(), heads * dim));
     return { pages, tokens };
   }
@@ -97,11 +104,15 @@ export class Rig {
   attend(op) {
     const { planes, queries, out, scale, softcap = 0, window = 0, sinks = 0 } = op;
     const optional = (tensor) => (tensor ? [1, tensor.fields] : 0);
-    this.send('run', [
-      [OPS.attend, queries.length - 1, planes.map(formatOf), queries.map(({ fields }) => fields)],
-      [out.fields, scale, softcap, window, sinks, optional(op.sinkLogits), optional(op.indices)],
-      viewOf(op.runs),
-    ]);
+    this.send(
+      'run',
+      [
+        [OPS.attend, queries.length - 1, planes.map(formatOf), queries.map(({ fields }) => fields)],
+        [out.fields, scale, softcap, window, sinks, optional(op.sinkLogits), optional(op.indices)],
+        viewOf(op.runs),
+      ],
+      ...queries.flatMap(({ array }) => array ?? []),
+    );
   }
 
   topK({ keys, queries, weights, out, runs }) {

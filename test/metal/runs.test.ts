@@ -131,6 +131,26 @@ describeBackends('runs of queries', (open) => {
     return out.read().filter((_, i) => i % 16 === 0);
   }
 
+  test('take host queries that are larger than staging', () => {
+    using rig = new Rig(open({ memoryLimit: 256 * KiB }));
+    const planes = Array(2).fill({ dtype: 'f32', heads: 1, dim: 64 });
+    const shape = [1, 12, 4, 64];
+    const dice = diceOf(1);
+    const runs = fill(
+      rig,
+      dice,
+      [{ row: 0, column: 0, count: 12, position: 3 }],
+      planes,
+      dice.values,
+    );
+    const ops = [0, 1, 2].map(() => {
+      const queries = [rig.hostTensor(shape, dice.values(12 * 4 * 64))];
+      return { planes, runs, queries, out: rig.tensor('f32', shape), scale: 0.1 };
+    });
+    for (const op of ops) rig.attend(op);
+    for (const op of ops) expectRoundedOnce(op.out.read(), expectedAttention(op, shape), 'f32');
+  });
+
   test.each([4, 40])('keep a NaN in one branch of %i drafts from the others', (columns) => {
     using rig = new Rig(open());
     const parents = [-1, 0, 0, 1, ...Array(columns - 4).fill(2)];

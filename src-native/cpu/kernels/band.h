@@ -1,5 +1,5 @@
-// Attention of a few rows straight from the stored bytes, with a head's values across the lanes.
-// Each value is decoded in a register, used for every row of the band, and never stored.
+// Attention of a few members straight from the stored bytes, with a head's values across the lanes.
+// Each value is decoded in a register, used for every member of the band, and never stored.
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -31,11 +31,11 @@ class Prefetcher {
   size_t pace_;
 };
 
-// The scores of `kTokens` tokens from `first`, with one register for each token and row.
-template <class Isa, DType kType, size_t kRows, size_t kTokens>
+// The scores of `kTokens` tokens from `first`, with one register for each token and member.
+template <class Isa, DType kType, size_t kMembers, size_t kTokens>
 METALKV_INLINE void scoreTokens(const PlaneView& keys, size_t first, Band& band,
                                 Prefetcher<Isa, kType, kTokens>& prefetcher) {
-  constexpr size_t kSlots = slotsOf(kRows);
+  constexpr size_t kSlots = slotsOf(kMembers);
   const size_t groupSize = isQuantized(kType) ? keys.groupSize : keys.dim;
   const size_t groups = isQuantized(kType) ? groupsIn(keys.dim, groupSize) : 1;
   const float* query = band.queries[keys.plane];
@@ -50,55 +50,56 @@ METALKV_INLINE void scoreTokens(const PlaneView& keys, size_t first, Band& band,
       decode[t].enter(keys.affines, (first + t) * keys.affineStride + group);
     }
 
-    const float* const groupEnd = query + groupSize * kRows;
+    const float* const groupEnd = query + groupSize * kMembers;
     do {
       prefetcher.step();
-      Vec<Isa> rows[kRows];
+      Vec<Isa> members[kMembers];
       METALKV_UNROLL
-      for (size_t r = 0; r < kRows; r++) {
-        rows[r] = Isa::inRegister(load<Isa>(query + r * Isa::kLanes));
+      for (size_t r = 0; r < kMembers; r++) {
+        members[r] = Isa::inRegister(load<Isa>(query + r * Isa::kLanes));
       }
       METALKV_UNROLL
       for (size_t t = 0; t < kTokens; t++) {
         const Vec<Isa> key = decode[t](keys.tokens[first + t] + at);
         METALKV_UNROLL
-        for (size_t r = 0; r < kRows; r++) {
+        for (size_t r = 0; r < kMembers; r++) {
           Vec<Isa>& dot = dots[t * kSlots + r];
-          dot = Isa::mulAdd(key, rows[r], dot);
+          dot = Isa::mulAdd(key, members[r], dot);
         }
       }
-      query += kRows * Isa::kLanes;
+      query += kMembers * Isa::kLanes;
       at += Decoder<Isa, kType>::kBytes;
     } while (query < groupEnd);
   } while (++group < (band.head + 1) * groups);
   Isa::storeSums(&band.scores[keys.plane][(keys.first + first) * kSlots], dots);
 }
 
-template <class Isa, DType kType, size_t kRows>
+template <class Isa, DType kType, size_t kMembers>
 void scoreBands(const PlaneView& view, std::span<Band> bands) {
-  constexpr size_t kTokens = std::min<size_t>(kScoreTokens, Isa::kRegisters / 2 / slotsOf(kRows));
+  constexpr size_t kTokens =
+      std::min<size_t>(kScoreTokens, Isa::kRegisters / 2 / slotsOf(kMembers));
   const PlaneView keys = view;  // a copy, which no store can alias
   Prefetcher<Isa, kType, kTokens> prefetcher(keys, bands.size(), 0);
   for (Band& band : bands) {
     for (size_t first = 0; first < keys.count; first += kTokens) {
-      scoreTokens<Isa, kType, kRows>(keys, first, band, prefetcher);
+      scoreTokens<Isa, kType, kMembers>(keys, first, band, prefetcher);
     }
   }
 }
 
-// Adds to `kWidth` vectors of each row's sums, from value `start` on. They lie in one group.
-template <class Isa, DType kType, size_t kRows, size_t kWidth>
+// Adds to `kWidth` vectors of each member's sums, from value `start` on. They lie in one group.
+template <class Isa, DType kType, size_t kMembers, size_t kWidth>
 METALKV_INLINE void gatherStrip(const PlaneView& values, size_t start, Band& band,
                                 Prefetcher<Isa, kType, kWidth>& prefetcher) {
   const size_t index = band.head * values.dim + start;
   const size_t offset = values.offset + index * bitsOf(kType) / 8;
   const size_t group = isQuantized(kType) ? groupsIn(index, values.groupSize) : 0;
-  const float* weights = &band.scores[0][values.first * slotsOf(kRows)];
-  float* sums = band.sums + start * kRows;
+  const float* weights = &band.scores[0][values.first * slotsOf(kMembers)];
+  float* sums = band.sums + start * kMembers;
 
-  Vec<Isa> strip[kWidth * kRows];
+  Vec<Isa> strip[kWidth * kMembers];
   METALKV_UNROLL
-  for (size_t i = 0; i < kWidth * kRows; i++) strip[i] = vectorAt<Isa>(sums + i * Isa::kLanes);
+  for (size_t i = 0; i < kWidth * kMembers; i++) strip[i] = vectorAt<Isa>(sums + i * Isa::kLanes);
 
   size_t t = 0;
   do {
@@ -110,19 +111,19 @@ METALKV_INLINE void gatherStrip(const PlaneView& values, size_t start, Band& ban
     for (size_t w = 0; w < kWidth; w++) {
       const Vec<Isa> value = decode(source + w * decode.kBytes);
       METALKV_UNROLL
-      for (size_t r = 0; r < kRows; r++) {
-        Vec<Isa>& sum = strip[w * kRows + r];
-        sum = Isa::mulAdd(value, splat<Isa>(weights[t * slotsOf(kRows) + r]), sum);
+      for (size_t r = 0; r < kMembers; r++) {
+        Vec<Isa>& sum = strip[w * kMembers + r];
+        sum = Isa::mulAdd(value, splat<Isa>(weights[t * slotsOf(kMembers) + r]), sum);
       }
     }
   } while (++t < values.count);
 
   METALKV_UNROLL
-  for (size_t i = 0; i < kWidth * kRows; i++) vectorAt<Isa>(sums + i * Isa::kLanes) = strip[i];
+  for (size_t i = 0; i < kWidth * kMembers; i++) vectorAt<Isa>(sums + i * Isa::kLanes) = strip[i];
 }
 
 // Covers each head from value `start` with the widest strips that fit.
-template <class Isa, DType kType, size_t kRows, size_t kWidth>
+template <class Isa, DType kType, size_t kMembers, size_t kWidth>
 METALKV_INLINE void gatherStrips(const PlaneView& values, size_t start, std::span<Band> bands) {
   constexpr size_t kValues = kWidth * Isa::kLanes;
   const bool fitsGroup = !isQuantized(kType) || kValues <= values.groupSize;
@@ -131,26 +132,26 @@ METALKV_INLINE void gatherStrips(const PlaneView& values, size_t start, std::spa
     Prefetcher<Isa, kType, kWidth> prefetcher(values, bands.size(), start);
     for (Band& band : bands) {
       for (size_t at = start; at < end; at += kValues) {
-        gatherStrip<Isa, kType, kRows>(values, at, band, prefetcher);
+        gatherStrip<Isa, kType, kMembers>(values, at, band, prefetcher);
       }
     }
   }
   if constexpr (kValues > (isQuantized(kType) ? 32 : Isa::kLanes)) {
-    gatherStrips<Isa, kType, kRows, kWidth / 2>(values, end, bands);
+    gatherStrips<Isa, kType, kMembers, kWidth / 2>(values, end, bands);
   }
 }
 
-template <class Isa, DType kType, size_t kRows>
+template <class Isa, DType kType, size_t kMembers>
 void gatherBands(const PlaneView& view, std::span<Band> bands) {
-  constexpr size_t kWidth = std::min<size_t>(8, Isa::kRegisters / 2 / slotsOf(kRows));
+  constexpr size_t kWidth = std::min<size_t>(8, Isa::kRegisters / 2 / slotsOf(kMembers));
   const PlaneView values = view;  // a copy, which no store can alias
-  gatherStrips<Isa, kType, kRows, kWidth>(values, 0, bands);
+  gatherStrips<Isa, kType, kMembers, kWidth>(values, 0, bands);
 }
 
-// Moves each row's base up to its highest score.
+// Moves each member's base up to its highest score.
 template <class Isa>
-void raiseBase(Band& band, size_t rows, Vec<Isa> peaks, size_t dim) {
-  const size_t slots = slotsOf(rows);
+void raiseBase(Band& band, size_t members, Vec<Isa> peaks, size_t dim) {
+  const size_t slots = slotsOf(members);
   const Vec<Isa> base = load<Isa>(band.base.data());
   for (size_t slot = 0; slot < slots; slot++) {
     float peak = base[slot];
@@ -161,25 +162,25 @@ void raiseBase(Band& band, size_t rows, Vec<Isa> peaks, size_t dim) {
   }
   const Vec<Isa> decay = powerOfTwo<Isa>(base - load<Isa>(band.base.data()));
   vectorAt<Isa>(band.total.data()) *= decay;
-  for (size_t row = 0; row < rows; row++) {
+  for (size_t member = 0; member < members; member++) {
     for (size_t d = 0; d < dim; d += Isa::kLanes) {
-      vectorAt<Isa>(band.sums + d * rows + row * Isa::kLanes) *= decay[row];
+      vectorAt<Isa>(band.sums + d * members + member * Isa::kLanes) *= decay[member];
     }
   }
 }
 
-template <class Isa, size_t kRows>
+template <class Isa, size_t kMembers>
 void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
   // Scores may pass the base by this much, which makes raising it rare and costs no precision.
   constexpr float kHeadroom = 6;
-  const size_t count = tokens * slotsOf(kRows);
+  const size_t count = tokens * slotsOf(kMembers);
   for (Band& band : bands) {
     float* scores = band.scores[0].data();
     store<Isa>(scores + count, splat<Isa>(-kInfinity));
     Vec<Isa> peaks = splat<Isa>(-kInfinity);
     for (size_t i = 0; i < count; i += Isa::kLanes) peaks = Isa::max(load<Isa>(scores + i), peaks);
     if (Isa::largest(peaks - load<Isa>(band.base.data())) > kHeadroom) {
-      raiseBase<Isa>(band, kRows, peaks, dim);
+      raiseBase<Isa>(band, kMembers, peaks, dim);
     }
 
     const Vec<Isa> base = load<Isa>(band.base.data());

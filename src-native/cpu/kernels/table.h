@@ -7,22 +7,22 @@
 
 namespace metalkv::cpu {
 
-template <class Isa, size_t kRows>
+template <class Isa, size_t kMembers>
 constexpr BandKernels kBandKernels = {
-    .score = {scoreBands<Isa, DType::F32, kRows>, scoreBands<Isa, DType::F16, kRows>,
-              scoreBands<Isa, DType::BF16, kRows>, nullptr, scoreBands<Isa, DType::Q8, kRows>,
-              scoreBands<Isa, DType::Q4, kRows>},
-    .gather = {gatherBands<Isa, DType::F32, kRows>, gatherBands<Isa, DType::F16, kRows>,
-               gatherBands<Isa, DType::BF16, kRows>, nullptr, gatherBands<Isa, DType::Q8, kRows>,
-               gatherBands<Isa, DType::Q4, kRows>},
-    .weigh = weighBands<Isa, kRows>,
+    .score = {scoreBands<Isa, DType::F32, kMembers>, scoreBands<Isa, DType::F16, kMembers>,
+              scoreBands<Isa, DType::BF16, kMembers>, nullptr, scoreBands<Isa, DType::Q8, kMembers>,
+              scoreBands<Isa, DType::Q4, kMembers>},
+    .gather = {gatherBands<Isa, DType::F32, kMembers>, gatherBands<Isa, DType::F16, kMembers>,
+               gatherBands<Isa, DType::BF16, kMembers>, nullptr,
+               gatherBands<Isa, DType::Q8, kMembers>, gatherBands<Isa, DType::Q4, kMembers>},
+    .weigh = weighBands<Isa, kMembers>,
 };
 
 template <class Isa>
 constexpr Kernels kKernels = {
     .name = Isa::kName,
     .lanes = Isa::kLanes,
-    .tileRows = kTileRows<Isa>,
+    .tileMembers = kTileMembers<Isa>,
     .converters = {{
         {nullptr, convertRun<Isa, DType::F32, DType::F16>,
          convertRun<Isa, DType::F32, DType::BF16>},

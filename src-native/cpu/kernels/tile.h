@@ -1,5 +1,5 @@
-// Attention of many rows as two matrix products, with one row in each lane. Keys and values are
-// only ever broadcast, so they need no transposing, and the softmax never crosses lanes.
+// Attention of many members as two matrix products, with one member in each lane. Keys and values
+// are only ever broadcast, so they need no transposing, and the softmax never crosses lanes.
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -7,7 +7,7 @@
 namespace metalkv::cpu {
 
 template <class Isa>
-constexpr size_t kTileRows = Isa::kTileWidth * Isa::kLanes;
+constexpr size_t kTileMembers = Isa::kTileWidth * Isa::kLanes;
 
 enum class Product : uint8_t {
   Scores,  // result[token] = the sum over d of matrix[token][d] * tile[d]
@@ -24,23 +24,24 @@ METALKV_INLINE void multiplyLines(const Matrix& matrix, size_t first, const floa
   const size_t lineStride = kScores ? matrix.stride : 1;
   const size_t termStride = kScores ? 1 : matrix.stride;
   const float* factors = matrix.data + first * lineStride;
-  const float* const end = tile + (kScores ? matrix.dim : matrix.tokens) * kTileRows<Isa>;
-  result += first * kTileRows<Isa>;
+  const float* const end = tile + (kScores ? matrix.dim : matrix.tokens) * kTileMembers<Isa>;
+  result += first * kTileMembers<Isa>;
 
   Vec<Isa> sums[kHeight * kWidth] = {};
   do {
     METALKV_UNROLL
     for (size_t i = 0; i < kHeight * kWidth; i++) {
-      const Vec<Isa> rows = load<Isa>(tile + i % kWidth * Isa::kLanes);
-      const Vec<Isa> sum = Isa::mulAdd(rows, splat<Isa>(factors[i / kWidth * lineStride]), sums[i]);
+      const Vec<Isa> members = load<Isa>(tile + i % kWidth * Isa::kLanes);
+      const Vec<Isa> sum =
+          Isa::mulAdd(members, splat<Isa>(factors[i / kWidth * lineStride]), sums[i]);
       if constexpr (kProduct == Product::GuardedValues) {
-        sums[i] = rows == 0 ? sums[i] : sum;
+        sums[i] = members == 0 ? sums[i] : sum;
       } else {
         sums[i] = sum;
       }
     }
     factors += termStride;
-    tile += kTileRows<Isa>;
+    tile += kTileMembers<Isa>;
   } while (tile < end);
 
   METALKV_UNROLL
@@ -118,11 +119,11 @@ bool isFinite(const Matrix& values) {
 
 template <class Isa>
 void hideScores(float* scores, const uint32_t* mask, uint32_t tokens) {
-  for (size_t row = 0; row < kTileRows<Isa>; row += Isa::kLanes) {
+  for (size_t member = 0; member < kTileMembers<Isa>; member += Isa::kLanes) {
     typename Isa::Ints bits = {};
-    for (size_t i = 0; i < Isa::kLanes; i++) bits[i] = static_cast<int32_t>(1U << (row + i));
+    for (size_t i = 0; i < Isa::kLanes; i++) bits[i] = static_cast<int32_t>(1U << (member + i));
     for (size_t t = 0; t < tokens; t++) {
-      Vec<Isa>& score = vectorAt<Isa>(scores + t * kTileRows<Isa> + row);
+      Vec<Isa>& score = vectorAt<Isa>(scores + t * kTileMembers<Isa> + member);
       score = (bits & static_cast<int32_t>(mask[t])) != 0 ? score : splat<Isa>(-kInfinity);
     }
   }
@@ -130,29 +131,29 @@ void hideScores(float* scores, const uint32_t* mask, uint32_t tokens) {
 
 template <class Isa>
 void weighTile(float* scores, uint32_t tokens, TileSoftmax& softmax) {
-  for (size_t row = 0; row < kTileRows<Isa>; row += Isa::kLanes) {
-    Vec<Isa>& base = vectorAt<Isa>(&softmax.base[row]);
+  for (size_t member = 0; member < kTileMembers<Isa>; member += Isa::kLanes) {
+    Vec<Isa>& base = vectorAt<Isa>(&softmax.base[member]);
     Vec<Isa> peak = base;
     for (size_t t = 0; t < tokens; t++) {
-      peak = Isa::max(load<Isa>(scores + t * kTileRows<Isa> + row), peak);
+      peak = Isa::max(load<Isa>(scores + t * kTileMembers<Isa> + member), peak);
     }
 
     Vec<Isa> added = {};
     for (size_t t = 0; t < tokens; t++) {
-      Vec<Isa>& score = vectorAt<Isa>(scores + t * kTileRows<Isa> + row);
+      Vec<Isa>& score = vectorAt<Isa>(scores + t * kTileMembers<Isa> + member);
       score = powerOfTwo<Isa>(score - peak);
       added += score;
     }
     const Vec<Isa> decay = powerOfTwo<Isa>(base - peak);
-    Vec<Isa>& total = vectorAt<Isa>(&softmax.total[row]);
+    Vec<Isa>& total = vectorAt<Isa>(&softmax.total[member]);
     total = Isa::mulAdd(total, decay, added);
-    vectorAt<Isa>(&softmax.decay[row]) = decay;
+    vectorAt<Isa>(&softmax.decay[member]) = decay;
     base = peak;
   }
 }
 
 template <class Isa>
-void addRectified(const float* scores, uint32_t tokens, const float* weights, uint32_t rows,
+void addRectified(const float* scores, uint32_t tokens, const float* weights, uint32_t members,
                   float* totals) {
   constexpr size_t kTokens = kScoreTokens;
   typename Isa::Ints lane = {};
@@ -160,13 +161,13 @@ void addRectified(const float* scores, uint32_t tokens, const float* weights, ui
 
   for (size_t first = 0; first < tokens; first += kTokens) {
     Vec<Isa> sums[kTokens] = {};
-    for (size_t row = 0; row < rows; row += Isa::kLanes) {
-      const auto isReal = lane < static_cast<int32_t>(rows - row);
+    for (size_t member = 0; member < members; member += Isa::kLanes) {
+      const auto isReal = lane < static_cast<int32_t>(members - member);
       METALKV_UNROLL
       for (size_t t = 0; t < kTokens; t++) {
-        const Vec<Isa> score = load<Isa>(scores + (first + t) * kTileRows<Isa> + row);
+        const Vec<Isa> score = load<Isa>(scores + (first + t) * kTileMembers<Isa> + member);
         const Vec<Isa> sum =
-            Isa::mulAdd(Isa::max(Vec<Isa>{}, score), load<Isa>(weights + row), sums[t]);
+            Isa::mulAdd(Isa::max(Vec<Isa>{}, score), load<Isa>(weights + member), sums[t]);
         sums[t] = isReal ? sum : sums[t];
       }
     }
@@ -198,19 +199,19 @@ METALKV_INLINE void transposeSquare(const float* source, size_t sourceStride, fl
 }
 
 template <class Isa>
-void transpose(const float* source, size_t sourceStride, size_t rows, size_t columns, float factor,
+void transpose(const float* source, size_t sourceStride, size_t lines, size_t columns, float factor,
                float* target, size_t targetStride) {
-  const size_t wholeRows = rows / Isa::kLanes * Isa::kLanes;
+  const size_t wholeLines = lines / Isa::kLanes * Isa::kLanes;
   const size_t wholeColumns = columns / Isa::kLanes * Isa::kLanes;
-  for (size_t row = 0; row < wholeRows; row += Isa::kLanes) {
+  for (size_t line = 0; line < wholeLines; line += Isa::kLanes) {
     for (size_t column = 0; column < wholeColumns; column += Isa::kLanes) {
-      transposeSquare<Isa>(source + row * sourceStride + column, sourceStride, factor,
-                           target + column * targetStride + row, targetStride);
+      transposeSquare<Isa>(source + line * sourceStride + column, sourceStride, factor,
+                           target + column * targetStride + line, targetStride);
     }
   }
-  for (size_t row = 0; row < rows; row++) {
-    for (size_t column = row < wholeRows ? wholeColumns : 0; column < columns; column++) {
-      target[column * targetStride + row] = source[row * sourceStride + column] * factor;
+  for (size_t line = 0; line < lines; line++) {
+    for (size_t column = line < wholeLines ? wholeColumns : 0; column < columns; column++) {
+      target[column * targetStride + line] = source[line * sourceStride + column] * factor;
     }
   }
 }

@@ -30,7 +30,24 @@ function exercise(device) {
   mla.append(ones(1, 9, 8), ones(1, 9, 2), ones(1, 9, 4));
   const indices = mla.selectTopK(ones(1, 2, 2, 4), ones(1, 2, 2), 3);
   mla.attend(ones(1, 2, 2, 8), ones(1, 2, 2, 2), { scale: 1, indices });
-  contextOf(device).driver.prefault([{ block: indices[BLOCK], offset: 0, bytes: indices.byteLength }]);
+
+  const shapes = [
+    { parents: [[-1, 0, 0], null] },
+    { bidirectional: [{ row: 0, start: 1, end: 3 }] },
+  ];
+  for (const shape of shapes) {
+    const packed = new MLACache(device, { kvLoraRank: 8, ropeHeadDim: 2, dsa: { headDim: 4 } });
+    const step = packed.beginStep({ lengths: [3, 1], ...shape });
+    packed.append(ones(1, 4, 8), ones(1, 4, 2), ones(1, 4, 4));
+    const best = packed.selectTopK(ones(1, 4, 2, 4), ones(1, 4, 2), 2);
+    for (const options of [{ indices: best }, { dtype: 'f16' }]) {
+      packed.attend(ones(1, 4, 2, 8), ones(1, 4, 2, 2), { scale: 1, ...options });
+    }
+    step.commit([[0, 2], 1].map((path) => (shape.parents ? path : 1)));
+  }
+  contextOf(device).driver.prefault([
+    { block: indices[BLOCK], offset: 0, bytes: indices.byteLength },
+  ]);
 }
 
 function recordPackets(device) {
