@@ -7,10 +7,13 @@ import { parseArgs } from 'node:util';
 
 import { type Device, openDevice } from 'metal-kv';
 
-import { Chat } from '../examples/decoder/chat';
-import { DEFAULT_MODEL, findModel } from '../examples/decoder/hub';
-import { argmax, type Matrix } from '../examples/decoder/math';
-import { Model, type Storage } from '../examples/decoder/model';
+import { DEFAULT_MODEL, findModel } from '../examples/server/decoder/hub.ts';
+import { Model, type Storage } from '../examples/server/decoder/model.ts';
+import { ChatTokenizer } from '../examples/server/decoder/tokenizer.ts';
+import { argmax } from '../examples/server/sampling.ts';
+
+/** A row for each token. */
+type Matrix = Float32Array[];
 
 /** Model-written for this purpose, so that it is in no training set. */
 const PASSAGE = join(__dirname, '../test/fixtures/models/passage.txt');
@@ -36,8 +39,12 @@ async function predict(device: Device, model: Model, storage: Storage, tokens: n
   using cache = model.newCache(device, storage);
   const predictions: Matrix = [];
   for (let start = 0; start < tokens.length; start += CHUNK_TOKENS) {
-    const [hidden] = await model.forward(cache, [tokens.slice(start, start + CHUNK_TOKENS)]);
-    predictions.push(...model.logits(hidden).map(logSoftmax));
+    const chunk = tokens.slice(start, start + CHUNK_TOKENS);
+    using workspace = model.newWorkspace(device, chunk.length);
+    using step = cache.beginStep({ lengths: [chunk.length] });
+    const pass = { step, workspace, tokens: chunk, sampled: [...chunk.keys()] };
+    predictions.push(...(await model.forward(cache, pass)).map(logSoftmax));
+    step.commit();
   }
   return { predictions, bytesPerToken: cache.bytesPerToken() };
 }
@@ -89,9 +96,9 @@ async function main(): Promise<void> {
   if (!/^[1-9]\d*$/.test(options.tokens)) throw new Error(USAGE);
   const text = readFileSync(options.text, 'utf8');
   const folder = await findModel(options.model);
-  const tokens = new Chat(folder).encode(text).slice(0, Number(options.tokens) + 1);
+  const tokens = new ChatTokenizer(folder).encode(text).slice(0, Number(options.tokens) + 1);
   if (tokens.length < 3) throw new Error('It takes at least two predictions, so three tokens');
-  const model = new Model(folder);
+  const model = await Model.load(folder);
   using device = openDevice();
 
   const rows = [HEADINGS];

@@ -4,10 +4,19 @@ import { parseArgs } from 'node:util';
 
 import { openDevice, PrefixCache, type StorageType } from 'metal-kv';
 
-import { generate, type Reply } from './decoder/batch';
-import { Chat, type Message } from './decoder/chat';
-import { DEFAULT_MODEL, findModel } from './decoder/hub';
-import { Model } from './decoder/model';
+import { DEFAULT_MODEL, findModel } from './server/decoder/hub.ts';
+import { Model } from './server/decoder/model.ts';
+import { ChatTokenizer, type Message } from './server/decoder/tokenizer.ts';
+import { Scheduler } from './server/scheduler.ts';
+
+interface Reply {
+  prompt: number[];
+  /** How many of the prompt's tokens came from the prefix cache. */
+  reused: number;
+  /** What the model has added, with the token that stopped it, if one did. */
+  tokens: number[];
+  finished: boolean;
+}
 
 const STORAGE_TYPES: StorageType[] = ['f32', 'f16', 'bf16', 'q8', 'q4'];
 
@@ -53,18 +62,25 @@ function readArguments() {
     name: values.model,
     /** For each turn, what the user says in each conversation. */
     turns: [prompts, ...values.then.map((text) => prompts.map(() => text))],
-    options: { maxTokens: Number(values['max-tokens']), storage: { dtype, valueDtype } },
+    maxTokens: Number(values['max-tokens']),
+    storage: { dtype, valueDtype },
   };
 }
 
+/** A model may write anything, also the characters that steer a terminal. */
+function printable(text: string): string {
+  const escape = (found: string) => `\\u${found.charCodeAt(0).toString(16).padStart(4, '0')}`;
+  return text.replace(/(?![\n\t])[\p{Cc}\p{Bidi_Control}]/gu, escape);
+}
+
 /** Prints replies one after another: the first unfinished one as it grows, while the rest wait. */
-function streamer(chat: Chat, questions: string[]): (replies: readonly Reply[]) => void {
+function streamer(chat: ChatTokenizer, questions: string[], replies: Reply[]): () => void {
   let current = 0;
   let printed = 0;
-  return (replies) => {
+  return () => {
     for (; current < replies.length; current++, printed = 0) {
       const { tokens, finished } = replies[current];
-      const whole = `\n> ${questions[current]}\n${chat.decode(tokens)}`;
+      const whole = printable(`\n> ${questions[current]}\n${chat.decode(tokens)}`);
       // A character can span tokens, and reads as U+FFFD until its last one comes.
       const text = finished ? `${whole}\n` : whole.replace(/\uFFFD+$/, '');
       process.stdout.write(text.slice(printed));
@@ -85,23 +101,44 @@ function summary(replies: Reply[], milliseconds: number): string {
 }
 
 async function main(): Promise<void> {
-  const { help, name, turns, options } = readArguments();
+  const { help, name, turns, maxTokens, storage } = readArguments();
   if (help) return console.log(USAGE);
 
   using device = openDevice();
   const folder = await findModel(name);
-  const model = new Model(folder);
-  const chat = new Chat(folder);
+  const model = await Model.load(folder);
+  const chat = new ChatTokenizer(folder);
   using prefixes = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: name });
+  using scheduler = new Scheduler(model, prefixes, { storage });
   console.error(`${name}, with attention on ${device.name}`);
 
   const conversations = turns[0].map((): Message[] => []);
   for (const questions of turns) {
     questions.forEach((content, i) => conversations[i].push({ role: 'user', content }));
-    const prompts = conversations.map((messages) => chat.prompt(messages));
-    const onStep = streamer(chat, questions);
+    const replies = conversations.map((messages): Reply => ({
+      prompt: chat.prompt(messages),
+      reused: 0,
+      tokens: [],
+      finished: false,
+    }));
+    const print = streamer(chat, questions, replies);
+    const answer = async (reply: Reply) => {
+      await scheduler.run({
+        prompt: reply.prompt,
+        choices: 1,
+        temperature: 0,
+        onStart: (reused) => (reply.reused = reused),
+        onToken(_, token) {
+          reply.tokens.push(token);
+          print();
+          return !model.stopTokens.has(token) && reply.tokens.length < maxTokens;
+        },
+      });
+      reply.finished = true;
+      print();
+    };
     const start = performance.now();
-    const replies = await generate(device, model, prompts, { ...options, prefixes, onStep });
+    await Promise.all(replies.map(answer));
     console.error(`\n[${summary(replies, performance.now() - start)}]`);
     replies.forEach(({ tokens }, i) => {
       conversations[i].push({ role: 'assistant', content: chat.decode(tokens) });

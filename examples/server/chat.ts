@@ -1,128 +1,108 @@
-import {
-  type PreTrainedModel,
-  type PreTrainedTokenizer,
-  StoppingCriteria,
-  type Tensor,
-} from '@huggingface/transformers';
-import type { ReuseOptions } from 'metal-kv/transformers';
+// From a request's messages to the text of its answers, whichever engine runs the model.
 
+import { type Engine, PromptTooLongError } from './engines/engine.ts';
 import { type ChatRequest, RequestError } from './request.ts';
 import { TextStream } from './text.ts';
 
 const MAX_PENDING = 64;
 
 export interface Answer {
-  text: string;
-  finishReason: 'stop' | 'length';
+  choices: { text: string; finishReason: 'stop' | 'length' }[];
   promptTokens: number;
   cachedTokens: number;
   completionTokens: number;
 }
 
-/** Shows each new token to a function, which says whether to stop. */
-class TokenWatcher extends StoppingCriteria {
-  constructor(private readonly see: (token: number) => boolean) {
-    super();
-  }
+type OnText = (choice: number, text: string) => void;
 
-  override _call([tokens]: number[][]): boolean[] {
-    return [this.see(Number(tokens.at(-1)))];
-  }
-}
-
-/** Answers requests one at a time, so that each can reuse all that came before it. */
 export class Chat {
-  /** Requests that are running or waiting. */
-  pending = 0;
-  #last: Promise<unknown> = Promise.resolve();
+  readonly #pending = new Set<Promise<unknown>>();
 
   constructor(
     readonly name: string,
-    private readonly model: PreTrainedModel,
-    private readonly tokenizer: PreTrainedTokenizer,
+    readonly engine: Engine,
   ) {}
 
-  /** Once `signal` aborts, it ends at the next token, or rejects if it has not begun. */
-  answer(request: ChatRequest, signal: AbortSignal, onText?: (text: string) => void) {
-    if (this.pending >= MAX_PENDING) throw new RequestError(429, 'Too many requests are waiting');
-    const prompt = this.#promptOf(request);
-    this.pending++;
-    const answer = this.#last
-      .then(() => this.#generate(request, prompt, signal, onText))
-      .finally(() => this.pending--);
-    this.#last = answer.catch(() => {});
-    return answer;
+  /** Requests that are running or waiting. */
+  get pending(): number {
+    return this.#pending.size;
+  }
+
+  /** Once `signal` aborts, it ends at the next token with what it has. */
+  async answer(request: ChatRequest, signal: AbortSignal, onText: OnText): Promise<Answer> {
+    if (this.pending >= MAX_PENDING) {
+      throw new RequestError(429, 'rate_limit_exceeded', 'Too many requests are waiting');
+    }
+    const answer = this.#generate(request, signal, onText);
+    this.#pending.add(answer);
+    try {
+      return await answer;
+    } catch (error) {
+      if (!(error instanceof PromptTooLongError)) throw error;
+      throw new RequestError(400, 'context_length_exceeded', error.message, 'messages');
+    } finally {
+      this.#pending.delete(answer);
+    }
   }
 
   /** Resolves when the requests that it has now are over. */
   async idle(): Promise<void> {
-    await this.#last;
+    await Promise.allSettled(this.#pending);
   }
 
-  get #contextLength(): number {
-    return this.model.config.max_position_embeddings ?? this.tokenizer.model_max_length;
-  }
-
-  #promptOf({ messages }: ChatRequest): Tensor {
-    let prompt: Tensor;
+  #promptOf({ messages }: ChatRequest): number[] {
+    const refusal = (why: string) => new RequestError(400, 'invalid_value', why, 'messages');
+    let prompt: number[];
     try {
-      const options = { add_generation_prompt: true, return_dict: false } as const;
-      prompt = this.tokenizer.apply_chat_template(messages, options);
+      prompt = this.engine.prompt(messages);
     } catch (error) {
-      throw new RequestError(400, `The chat template refused: ${(error as Error).message}`);
+      throw refusal(`The chat template refused: ${(error as Error).message}`);
     }
-    if (prompt.size < this.#contextLength) return prompt;
-    const sizes = `${prompt.size} tokens, and the model's context has ${this.#contextLength}`;
-    throw new RequestError(400, `The messages have ${sizes}`);
+    if (prompt.length === 0) throw refusal('The messages have no tokens');
+    const { contextLength } = this.engine;
+    if (prompt.length < contextLength) return prompt;
+    const sizes = `${prompt.length} tokens, and the model's context has ${contextLength}`;
+    throw new PromptTooLongError(`The messages have ${sizes}`);
   }
 
-  async #generate(
-    request: ChatRequest,
-    prompt: Tensor,
-    signal: AbortSignal,
-    onText?: (text: string) => void,
-  ): Promise<Answer> {
-    signal.throwIfAborted();
-    const stream = new TextStream((tokens) => this.#decode(tokens), request.stop ?? []);
-    const emit = (text: string) => text && onText?.(text);
-    let cachedTokens = 0;
-    const reuse: ReuseOptions = {
-      salt: request.cache_salt ?? undefined,
-      onRestore: (tokens) => (cachedTokens = tokens),
-    };
+  async #generate(request: ChatRequest, signal: AbortSignal, onText: OnText): Promise<Answer> {
+    const { engine } = this;
+    const prompt = this.#promptOf(request);
     const wanted = request.max_completion_tokens ?? request.max_tokens ?? Infinity;
-    const maxTokens = Math.min(wanted, this.#contextLength - prompt.size);
-    const temperature = request.temperature ?? 1;
-    const watcher = new TokenWatcher((token) => {
-      emit(stream.push(token));
-      return stream.stopped || signal.aborted;
+    const maxTokens = Math.min(wanted, engine.contextLength - prompt.length);
+    const choices = Array.from({ length: request.n ?? 1 }, () => ({
+      stream: new TextStream((tokens) => engine.decode(tokens), request.stop ?? []),
+      tokens: 0,
+      ended: false,
+    }));
+    const emit = (index: number, text: string) => text && onText(index, text);
+    let cachedTokens = 0;
+
+    await engine.run({
+      prompt,
+      choices: choices.length,
+      temperature: request.temperature ?? 1,
+      salt: request.cache_salt ?? undefined,
+      signal,
+      onStart: (reused) => (cachedTokens = reused),
+      onToken(index, token) {
+        const choice = choices[index];
+        choice.tokens++;
+        choice.ended = engine.endsAnswer(token);
+        if (!choice.ended) emit(index, choice.stream.push(token));
+        return !choice.ended && !choice.stream.stopped && choice.tokens < maxTokens;
+      },
     });
+    choices.forEach(({ stream }, index) => emit(index, stream.end()));
 
-    const output = (await this.model.generate({
-      inputs: prompt,
-      max_new_tokens: maxTokens,
-      do_sample: temperature > 0,
-      temperature,
-      stopping_criteria: [watcher],
-      prefix_cache: reuse,
-    })) as Tensor;
-    emit(stream.end());
-
-    const completionTokens = output.size - prompt.size;
-    const ends = [this.model.generation_config?.eos_token_id, this.tokenizer.eos_token_id].flat();
-    const ended = stream.stopped || ends.includes(Number(output.data[output.size - 1]));
     return {
-      text: stream.text,
-      finishReason: ended || completionTokens < maxTokens ? 'stop' : 'length',
-      promptTokens: prompt.size,
+      choices: choices.map(({ stream, ended }) => ({
+        text: stream.text,
+        finishReason: ended || stream.stopped ? 'stop' : 'length',
+      })),
+      promptTokens: prompt.length,
       cachedTokens,
-      completionTokens,
+      completionTokens: choices.reduce((sum, { tokens }) => sum + tokens, 0),
     };
-  }
-
-  /** Text is left as the tokens have it, so that the next turn's prompt has the same tokens. */
-  #decode(tokens: number[]): string {
-    const options = { skip_special_tokens: true, clean_up_tokenization_spaces: false };
-    return this.tokenizer.decode(tokens, options);
   }
 }

@@ -15,18 +15,18 @@ export function createChatServer(chat: Chat, metrics: Metrics, maxBodyBytes: num
   ) {
     const request = parseChatRequest(await readBody(incoming, maxBodyBytes));
     const stream = request.stream ? new AnswerStream(response, chat.name) : undefined;
-    const answer = await chat.answer(request, signal, (text) => stream?.text(text));
+    const answer = await chat.answer(request, signal, (i, text) => stream?.text(i, text));
     metrics.countTokens(answer);
     signal.throwIfAborted();
     if (stream) stream.end(answer, request.stream_options?.include_usage ?? false);
     else sendAnswer(response, chat.name, answer);
-    metrics.requests.completed++;
+    metrics.countRequest('completed');
   }
 
   async function route(incoming: IncomingMessage, response: ServerResponse, signal: AbortSignal) {
     // A web page can reach loopback under a name of its own.
     if (!LOOPBACK.test(incoming.headers.host ?? '')) {
-      throw new RequestError(403, 'The host must be 127.0.0.1 or localhost');
+      throw new RequestError(403, 'forbidden_host', 'The host must be 127.0.0.1 or localhost');
     }
     const action = `${incoming.method} ${incoming.url?.split('?')[0]}`;
     switch (action) {
@@ -37,10 +37,10 @@ export function createChatServer(chat: Chat, metrics: Metrics, maxBodyBytes: num
         return sendJson(response, 200, { object: 'list', data: [model] });
       }
       case 'GET /metrics':
-        response.setHeader('content-type', 'text/plain; version=0.0.4');
-        return void response.end(metrics.render(chat.pending));
+        response.setHeader('content-type', metrics.registry.contentType);
+        return void response.end(await metrics.registry.metrics());
       default:
-        throw new RequestError(404, `There is no ${action}`);
+        throw new RequestError(404, 'unknown_url', `There is no ${action}`);
     }
   }
 
@@ -49,14 +49,14 @@ export function createChatServer(chat: Chat, metrics: Metrics, maxBodyBytes: num
     response.on('close', () => hangUp.abort());
     route(incoming, response, hangUp.signal).catch((error: Error) => {
       if (hangUp.signal.aborted) {
-        metrics.requests.cancelled++;
+        metrics.countRequest('cancelled');
       } else if (error instanceof RequestError) {
-        metrics.requests.refused++;
-        sendError(response, error.status, error.message);
+        metrics.countRequest('refused');
+        sendError(response, error);
       } else {
-        metrics.requests.failed++;
+        metrics.countRequest('failed');
         console.error(error);
-        sendError(response, 500, error.message);
+        sendError(response, new RequestError(500, 'internal_error', error.message));
       }
     });
   });
@@ -65,7 +65,11 @@ export function createChatServer(chat: Chat, metrics: Metrics, maxBodyBytes: num
 async function readBody(incoming: IncomingMessage, maxBytes: number): Promise<string> {
   // A web page cannot send this type to another origin without asking first.
   if (!/^application\/json\b/i.test(incoming.headers['content-type'] ?? '')) {
-    throw new RequestError(415, 'The content-type must be application/json');
+    throw new RequestError(
+      415,
+      'unsupported_media_type',
+      'The content-type must be application/json',
+    );
   }
   const chunks: Buffer[] = [];
   let bytes = 0;
@@ -76,5 +80,9 @@ async function readBody(incoming: IncomingMessage, maxBytes: number): Promise<st
   }
   if (bytes <= maxBytes) return Buffer.concat(chunks).toString();
   incoming.resume(); // a client that cannot finish sending would not see the refusal
-  throw new RequestError(413, `The body is over the limit of ${maxBytes} bytes`);
+  throw new RequestError(
+    413,
+    'request_too_large',
+    `The body is over the limit of ${maxBytes} bytes`,
+  );
 }

@@ -3,31 +3,35 @@
 import { once } from 'node:events';
 import type { AddressInfo } from 'node:net';
 
-import { AutoModelForCausalLM, AutoTokenizer } from '@huggingface/transformers';
 import { DiskStore, openDevice, PrefixCache } from 'metal-kv';
-import { withPrefixCache } from 'metal-kv/transformers';
 
 import { Chat } from './chat.ts';
 import { createChatServer } from './http.ts';
 import { Metrics } from './metrics.ts';
 import { parseSettings, USAGE } from './settings.ts';
 
+process.env.ORT_DISABLE_TELEMETRY ??= '1';
+
+/** Only the one that is asked for is loaded. */
+const ENGINES = {
+  paged: () => import('./engines/paged.ts'),
+  transformers: () => import('./engines/transformers.ts'),
+};
+
 async function main(): Promise<void> {
   const settings = parseSettings(process.argv.slice(2));
   if (!settings) return console.log(USAGE);
-  const { model: name, revision, weights, kv } = settings;
 
-  const tokenizer = await AutoTokenizer.from_pretrained(name, { revision });
-  const model = await AutoModelForCausalLM.from_pretrained(name, { revision, dtype: weights });
-
-  using device = openDevice();
+  using device = openDevice({ memoryLimit: settings.deviceBytes, threads: settings.threads });
   using prefixes = new PrefixCache(device, {
-    namespace: `${name}@${revision}`,
+    namespace: `${settings.model}@${settings.revision}`,
     maxBytes: settings.memoryBytes,
     store: new DiskStore({ directory: settings.store, maxBytes: settings.diskBytes }),
   });
-  const chat = new Chat(name, withPrefixCache(model, prefixes, { dtype: kv }), tokenizer);
-  const server = createChatServer(chat, new Metrics(prefixes), settings.bodyBytes);
+  const { openEngine } = await ENGINES[settings.engine]();
+  await using engine = await openEngine(settings, prefixes);
+  const chat = new Chat(settings.model, engine);
+  const server = createChatServer(chat, new Metrics(chat, prefixes), settings.bodyBytes);
   await once(server.listen(settings.port, '127.0.0.1'), 'listening');
   console.log(`Listening on http://127.0.0.1:${(server.address() as AddressInfo).port}/v1`);
 

@@ -1,56 +1,73 @@
+// What `/metrics` shows.
+
 import type { PrefixCache } from 'metal-kv';
+import { Counter, Gauge, Registry } from 'prom-client';
 
-import type { Answer } from './chat.ts';
+import type { Answer, Chat } from './chat.ts';
 
-/** What `/metrics` shows. */
+const OUTCOMES = ['completed', 'cancelled', 'refused', 'failed'] as const;
+
 export class Metrics {
-  /** Chat completions, and all requests that did not succeed, by how they ended. */
-  readonly requests = { completed: 0, cancelled: 0, refused: 0, failed: 0 };
-  readonly #tokens = { prompt: 0, cached: 0, completion: 0 };
+  readonly registry = new Registry();
 
-  constructor(private readonly prefixes: PrefixCache) {}
+  readonly #requests = new Counter({
+    name: 'chat_requests_total',
+    help: 'Chat completions, and all requests that did not succeed, by how they ended',
+    labelNames: ['outcome'],
+    registers: [this.registry],
+  });
 
-  countTokens({ promptTokens, cachedTokens, completionTokens }: Answer): void {
-    this.#tokens.prompt += promptTokens;
-    this.#tokens.cached += cachedTokens;
-    this.#tokens.completion += completionTokens;
+  readonly #tokens = new Counter({
+    name: 'chat_tokens_total',
+    help: 'Tokens of prompts, those of them that were reused, and tokens of answers',
+    labelNames: ['kind'],
+    registers: [this.registry],
+  });
+
+  constructor(chat: Chat, prefixes: PrefixCache) {
+    // A series that begins at zero shows its first rise.
+    for (const outcome of OUTCOMES) this.#requests.inc({ outcome }, 0);
+    this.countTokens({ promptTokens: 0, cachedTokens: 0, completionTokens: 0 });
+
+    const memory = () => prefixes.device.memory();
+    const stats = () => prefixes.stats();
+    const store = () => prefixes.stats().store;
+    const watch = this.#watch.bind(this);
+    watch('chat_requests_pending', 'Running or waiting', () => chat.pending);
+    watch('metal_kv_device_used_bytes', 'Pages and tensors', () => memory().usedBytes);
+    watch('metal_kv_device_reserved_bytes', 'Held from the system', () => memory().reservedBytes);
+    watch('metal_kv_prefix_bytes', 'Pages that prefixes hold', () => stats().bytes);
+    watch('metal_kv_prefix_hits_total', 'Restores that reused a token', () => stats().hits);
+    watch('metal_kv_prefix_misses_total', 'Restores that reused none', () => stats().misses);
+    watch('metal_kv_prefix_evictions_total', 'Prefixes given up', () => stats().evictions);
+    watch('metal_kv_store_hits_total', 'Restores that read the store', () => store()?.hits);
+    watch('metal_kv_store_read_bytes_total', 'Read from it', () => store()?.bytesRead);
+    watch('metal_kv_store_written_bytes_total', 'Written to it', () => store()?.bytesWritten);
+    watch('metal_kv_store_errors_total', 'Calls to it that failed', () => store()?.errors);
+    watch('metal_kv_store_queued', 'Prefixes that wait to be written', () => store()?.queued);
+    const { totals = {} } = chat.engine;
+    for (const name in totals) {
+      watch(`engine_${name}_total`, `The engine's count of: ${name}`, () => totals[name]);
+    }
   }
 
-  /** In the text format of Prometheus. */
-  render(pending: number): string {
-    const { store, ...prefixes } = this.prefixes.stats();
-    const memory = this.prefixes.device.memory();
-    return [
-      ...family('chat_requests_total', 'outcome', this.requests),
-      ...family('chat_tokens_total', 'kind', this.#tokens),
-      ...single({
-        chat_requests_pending: pending,
-        metal_kv_device_used_bytes: memory.usedBytes,
-        metal_kv_device_reserved_bytes: memory.reservedBytes,
-        metal_kv_prefix_bytes: prefixes.bytes,
-        metal_kv_prefix_hits_total: prefixes.hits,
-        metal_kv_prefix_misses_total: prefixes.misses,
-        metal_kv_prefix_evictions_total: prefixes.evictions,
-        metal_kv_store_hits_total: store?.hits ?? 0,
-        metal_kv_store_read_bytes_total: store?.bytesRead ?? 0,
-        metal_kv_store_written_bytes_total: store?.bytesWritten ?? 0,
-        metal_kv_store_errors_total: store?.errors ?? 0,
-        metal_kv_store_queued: store?.queued ?? 0,
-      }),
-      '',
-    ].join('\n');
+  countRequest(outcome: (typeof OUTCOMES)[number]): void {
+    this.#requests.inc({ outcome });
   }
-}
 
-function typeLine(name: string): string {
-  return `# TYPE ${name} ${name.endsWith('_total') ? 'counter' : 'gauge'}`;
-}
+  countTokens({ promptTokens, cachedTokens, completionTokens }: Omit<Answer, 'choices'>): void {
+    this.#tokens.inc({ kind: 'prompt' }, promptTokens);
+    this.#tokens.inc({ kind: 'cached' }, cachedTokens);
+    this.#tokens.inc({ kind: 'completion' }, completionTokens);
+  }
 
-function family(name: string, label: string, values: Record<string, number>): string[] {
-  const lines = Object.entries(values).map(([key, value]) => `${name}{${label}="${key}"} ${value}`);
-  return [typeLine(name), ...lines];
-}
-
-function single(values: Record<string, number>): string[] {
-  return Object.entries(values).flatMap(([name, value]) => [typeLine(name), `${name} ${value}`]);
+  /** A number that is kept elsewhere, and read at each scrape. */
+  #watch(name: string, help: string, read: () => number | undefined): void {
+    const Metric = name.endsWith('_total') ? Counter : Gauge;
+    const collect = () => {
+      metric.reset();
+      metric.inc(read() ?? 0);
+    };
+    const metric = new Metric({ name, help, collect, registers: [this.registry] });
+  }
 }

@@ -4,31 +4,39 @@ import { randomUUID } from 'node:crypto';
 import type { ServerResponse } from 'node:http';
 
 import type { Answer } from './chat.ts';
+import type { RequestError } from './request.ts';
 
 export function sendJson(response: ServerResponse, status: number, body: unknown): void {
   response.writeHead(status, { 'content-type': 'application/json' }).end(JSON.stringify(body));
 }
 
 /** A stream that has begun can only carry its error as a last event. */
-export function sendError(response: ServerResponse, status: number, message: string): void {
-  const body = {
-    error: { message, type: status < 500 ? 'invalid_request_error' : 'server_error' },
-  };
+export function sendError(response: ServerResponse, error: RequestError): void {
+  const { status, message, param, code } = error;
+  const type = status < 500 ? 'invalid_request_error' : 'server_error';
+  const body = { error: { message, type, param, code } };
   if (response.headersSent) response.end(event(body));
   else sendJson(response, status, body);
 }
 
 export function sendAnswer(response: ServerResponse, model: string, answer: Answer): void {
-  const message = { role: 'assistant', content: answer.text, refusal: null };
+  const choices = answer.choices.map(({ text, finishReason }, index) => ({
+    index,
+    message: { role: 'assistant', content: text, refusal: null },
+    logprobs: null,
+    finish_reason: finishReason,
+  }));
   sendJson(response, 200, {
     ...heading('chat.completion', model),
-    choices: [{ index: 0, message, logprobs: null, finish_reason: answer.finishReason }],
+    choices,
     usage: usageOf(answer),
   });
 }
 
 export class AnswerStream {
   readonly #heading: object;
+  /** The choices that have had their first chunk, which names the role. */
+  readonly #begun = new Set<number>();
 
   constructor(
     private readonly response: ServerResponse,
@@ -37,26 +45,29 @@ export class AnswerStream {
     this.#heading = heading('chat.completion.chunk', model);
   }
 
-  text(content: string): void {
-    this.#choice({ content }, null);
+  text(index: number, content: string): void {
+    this.#choice(index, { content }, null);
   }
 
   end(answer: Answer, withUsage: boolean): void {
-    this.#choice({}, answer.finishReason);
+    answer.choices.forEach(({ finishReason }, index) => this.#choice(index, {}, finishReason));
     if (withUsage) this.#chunk({ choices: [], usage: usageOf(answer) });
     this.response.end('data: [DONE]\n\n');
   }
 
   /** The status waits for the first text, so that a request can be refused until then. */
-  #choice(delta: object, finishReason: string | null): void {
+  #choice(index: number, delta: object, finishReason: string | null): void {
     if (!this.response.headersSent) {
       this.response.writeHead(200, {
         'content-type': 'text/event-stream',
         'cache-control': 'no-cache',
       });
-      this.#choice({ role: 'assistant', content: '' }, null);
     }
-    this.#chunk({ choices: [{ index: 0, delta, finish_reason: finishReason }] });
+    if (!this.#begun.has(index)) {
+      this.#begun.add(index);
+      this.#choice(index, { role: 'assistant', content: '' }, null);
+    }
+    this.#chunk({ choices: [{ index, delta, finish_reason: finishReason }] });
   }
 
   #chunk(fields: object): void {

@@ -5,6 +5,7 @@ import { parseArgs } from 'node:util';
 const MiB = 2 ** 20;
 
 const OPTIONS = {
+  engine: { type: 'string', default: 'transformers' },
   model: { type: 'string', default: 'HuggingFaceTB/SmolLM2-135M-Instruct' },
   revision: { type: 'string', default: 'main' },
   weights: { type: 'string', default: 'fp32' },
@@ -14,38 +15,73 @@ const OPTIONS = {
   'memory-mib': { type: 'string', default: '1024' },
   'disk-mib': { type: 'string', default: '4096' },
   'body-mib': { type: 'string', default: '1' },
+  'device-mib': { type: 'string' },
+  threads: { type: 'string' },
+  'step-tokens': { type: 'string', default: '256' },
+  'draft-tokens': { type: 'string', default: '4' },
   help: { type: 'boolean' },
 } as const;
 
+const ENGINES = ['paged', 'transformers'] as const;
 const WEIGHTS = ['fp32', 'fp16', 'q8', 'q4', 'q4f16'] as const;
 const STORAGE = ['f32', 'f16', 'bf16', 'q8', 'q4'] as const;
 
-export const USAGE = `Usage: npm start -- [options]
+/** The options that some engines would have to ignore, and the engines that take them. */
+const ONLY_FOR: Record<string, string[] | undefined> = {
+  'step-tokens': ['paged'],
+  'draft-tokens': ['paged'],
+  weights: ['transformers'],
+};
 
-  --model NAME      an ONNX chat model on the hub, or its folder (${OPTIONS.model.default})
+export const USAGE = `Usage: npm run serve -- [options]
+
+  --engine NAME     ${ENGINES.join(', ')} (${OPTIONS.engine.default})
+  --model NAME      a chat model on the hub, or its folder (${OPTIONS.model.default})
   --revision NAME   its branch or commit; stored prefixes belong to one (${OPTIONS.revision.default})
-  --weights TYPE    ${WEIGHTS.join(', ')} (${OPTIONS.weights.default})
-  --kv TYPE         how prefixes are stored: ${STORAGE.join(', ')} (as the model gives them)
+  --kv TYPE         how keys and values are stored: ${STORAGE.join(', ')} (as the model gives them)
   --port NUMBER     on 127.0.0.1; 0 takes a free one (${OPTIONS.port.default})
   --store FOLDER    where prefixes outlive the process (~/.cache/metal-kv/server)
   --memory-mib N    the most prefixes to keep in memory (${OPTIONS['memory-mib'].default})
   --disk-mib N      the most to keep in the store (${OPTIONS['disk-mib'].default})
-  --body-mib N      the largest request (${OPTIONS['body-mib'].default})`;
+  --device-mib N    the most memory for all of metal-kv (half of the machine's)
+  --body-mib N      the largest request (${OPTIONS['body-mib'].default})
+  --threads N       the most cores to keep busy (as the engine sees fit)
+
+With --engine paged, which takes a model in safetensors:
+  --step-tokens N   the most tokens in a forward pass (${OPTIONS['step-tokens'].default})
+  --draft-tokens N  the most tokens to guess ahead in an answer; 0 for none (${OPTIONS['draft-tokens'].default})
+
+With --engine transformers, which takes a model in ONNX:
+  --weights TYPE    ${WEIGHTS.join(', ')} (${OPTIONS.weights.default})`;
+
+export type Settings = NonNullable<ReturnType<typeof parseSettings>>;
 
 /** The command line, or nothing if it asks for help. */
 export function parseSettings(args: string[]) {
-  const { values } = parseArgs({ args, options: OPTIONS });
+  const { values, tokens } = parseArgs({ args, options: OPTIONS, tokens: true });
   if (values.help) return undefined;
+  const engine = oneOf('engine', values.engine, ENGINES);
+  for (const token of tokens) {
+    if (token.kind === 'option' && ONLY_FOR[token.name]?.includes(engine) === false) {
+      throw new Error(`--${token.name} does not apply to --engine ${engine}`);
+    }
+  }
+  const { kv, threads, 'device-mib': deviceMiB } = values;
   return {
+    engine,
     model: values.model,
     revision: values.revision,
     weights: oneOf('weights', values.weights, WEIGHTS),
-    kv: values.kv === undefined ? undefined : oneOf('kv', values.kv, STORAGE),
+    kv: kv === undefined ? undefined : oneOf('kv', kv, STORAGE),
     port: whole('port', values.port),
     store: values.store,
     memoryBytes: whole('memory-mib', values['memory-mib']) * MiB,
     diskBytes: whole('disk-mib', values['disk-mib']) * MiB,
+    deviceBytes: deviceMiB === undefined ? undefined : whole('device-mib', deviceMiB, 1) * MiB,
     bodyBytes: whole('body-mib', values['body-mib']) * MiB,
+    threads: threads === undefined ? undefined : whole('threads', threads, 1),
+    stepTokens: whole('step-tokens', values['step-tokens'], 1),
+    draftTokens: whole('draft-tokens', values['draft-tokens']),
   };
 }
 
@@ -54,7 +90,7 @@ function oneOf<Choice extends string>(name: string, text: string, choices: reado
   throw new Error(`Expected one of ${choices.join(', ')} for --${name}, received '${text}'`);
 }
 
-function whole(name: string, text: string): number {
-  if (/^\d+$/.test(text)) return Number(text);
-  throw new Error(`Expected a whole number for --${name}, received '${text}'`);
+function whole(name: string, text: string, least = 0): number {
+  if (/^\d+$/.test(text) && Number(text) >= least) return Number(text);
+  throw new Error(`Expected a whole number from ${least} for --${name}, received '${text}'`);
 }

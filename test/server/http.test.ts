@@ -1,68 +1,24 @@
+// The example server on transformers.js, with a real model. `npm run test:server` readies it.
+
 import assert from 'node:assert/strict';
-import { spawn } from 'node:child_process';
-import { once } from 'node:events';
-import { get } from 'node:http';
-import { createInterface } from 'node:readline';
 import { after, before, test } from 'node:test';
-import { setTimeout } from 'node:timers/promises';
-import { EXAMPLE, MODEL_FOLDER } from '../../scripts/peers/export-model';
-import { assistant, requireFromExample, scratchFolder, SYSTEM, user } from './support';
+import { MODEL_FOLDER } from '../../scripts/peers/export-model';
+import {
+  assistant,
+  cachedOf,
+  requireFromExample,
+  SYSTEM,
+  TestServer,
+  textOf,
+  user,
+} from '../examples/support';
 
-const { OpenAI, APIUserAbortError } = requireFromExample('openai');
+const { APIUserAbortError } = requireFromExample('openai');
 
-const store = scratchFolder();
-let server;
-let client;
-
-async function start() {
-  const args = ['--model', MODEL_FOLDER, '--store', store, '--port', '0', '--memory-mib', '32'];
-  server = spawn(process.execPath, ['--import', 'tsx', 'main.ts', ...args], {
-    cwd: EXAMPLE,
-    stdio: ['ignore', 'pipe', 'inherit'],
-  });
-  for await (const line of createInterface(server.stdout)) {
-    const [, baseURL] = /^Listening on (http:\/\/127\.0\.0\.1:\d+\/v1)$/.exec(line) ?? [];
-    if (baseURL) return (client = new OpenAI({ baseURL, apiKey: 'unused', maxRetries: 0 }));
-  }
-  throw new Error('The server did not start');
-}
-
-async function stop() {
-  if (server.kill('SIGTERM')) await once(server, 'exit');
-  assert.equal(server.exitCode, 0);
-}
-
-before(start);
-after(stop);
-
-const urlOf = (path) => new URL(path, client.baseURL);
-const cachedOf = ({ usage }) => usage.prompt_tokens_details.cached_tokens;
-const textOf = ({ choices }) => choices[0].message.content;
-
-function create(messages, more = {}, options = {}) {
-  const request = { model: 'any', messages, temperature: 0, max_tokens: 12, ...more };
-  return client.chat.completions.create(request, options);
-}
-
-/** The client's own helper puts the chunks together, and throws if one lacks anything. */
-async function stream(messages, more = {}) {
-  const usage = { stream_options: { include_usage: true } };
-  const request = { model: 'any', messages, temperature: 0, max_tokens: 12, ...usage, ...more };
-  const pieces = [];
-  const chunks = client.chat.completions.stream(request).on('content', (x) => pieces.push(x));
-  return { ...(await chunks.finalChatCompletion()), pieces };
-}
-
-/** The metrics, once no request is running and nothing waits to be written. */
-async function settledMetrics() {
-  for (;;) {
-    const page = await (await fetch(urlOf('/metrics'))).text();
-    const samples = [...page.matchAll(/^([^#\s]+) (\d+)$/gm)];
-    const metrics = Object.fromEntries(samples.map(([, name, value]) => [name, Number(value)]));
-    if (metrics.chat_requests_pending === 0 && metrics.metal_kv_store_queued === 0) return metrics;
-    await setTimeout(50);
-  }
-}
+const server = new TestServer(['--model', MODEL_FOLDER, '--memory-mib', '32']);
+const { create, stream, settledMetrics } = server;
+before(() => server.start());
+after(() => server.stop());
 
 const FRANCE = [SYSTEM, user('What is the capital of France?')];
 
@@ -82,7 +38,7 @@ test('the openai client holds a streamed conversation, which goes on after a res
 
     const afresh = await create(messages, { cache_salt: question });
     assert.deepEqual([textOf(afresh), cachedOf(afresh)], [textOf(last), 0]);
-    if (question.includes('Italy')) await stop().then(start);
+    if (question.includes('Italy')) await server.stop().then(() => server.start());
   }
   assert.match(textOf(last), /Tokyo/);
   assert.equal((await settledMetrics()).metal_kv_store_hits_total, 1);
@@ -100,7 +56,7 @@ test('an answer ends at its token limit, or before a stop string', async () => {
 });
 
 test('it lists its model, samples, and takes content in parts', async () => {
-  assert.equal((await client.models.list()).data[0].id, MODEL_FOLDER);
+  assert.equal((await server.client.models.list()).data[0].id, MODEL_FOLDER);
   const parts = ['What is the capital ', 'of France?'].map((text) => ({ type: 'text', text }));
   const messages = [{ ...SYSTEM, role: 'developer' }, user(parts)];
   await create(FRANCE, { max_tokens: 1 });
@@ -143,29 +99,10 @@ test('fifty conversations, some cancelled, leave only stored prefixes on the dev
   assert.equal(metrics.metal_kv_device_used_bytes, metrics.metal_kv_prefix_bytes);
 });
 
-test('a request that it cannot honour is refused, with the cause', async () => {
-  for (const [messages, more, status, message] of [
-    [[], {}, 400, /messages: /],
-    [[{ role: 'tool', content: '' }], {}, 400, /messages.0.role: /],
-    [[user([{ type: 'image_url' }])], {}, 400, /messages.0.content: Expected text/],
-    [FRANCE, { max_tokens: 0, stream: true }, 400, /max_tokens: /],
-    [FRANCE, { n: 2 }, 400, /n: /],
-    [FRANCE, { tools: [] }, 400, /"tools"/],
-    [[user('owl '.repeat(9000))], {}, 400, /context has 8192/],
-    [[user('x'.repeat(2 ** 23))], {}, 413, /limit of 1048576 bytes/],
-  ]) {
-    await assert.rejects(create(messages, more), { status, message });
-  }
-
-  const post = async (type, body) => {
-    const options = { method: 'POST', headers: { 'content-type': type }, body };
-    return (await fetch(urlOf('/v1/chat/completions'), options)).status;
-  };
-  assert.equal(await post('application/json', '{"messages"'), 400);
-  assert.equal(await post('application/json', 'null'), 400);
-  assert.equal(await post('text/plain', JSON.stringify({ messages: FRANCE })), 415);
-  assert.equal((await fetch(urlOf('/v1/embeddings'))).status, 404);
-  const renamed = get(urlOf('/metrics'), { headers: { host: 'elsewhere.invalid' } });
-  assert.equal((await once(renamed, 'response'))[0].resume().statusCode, 403);
-  assert.match(textOf(await create(FRANCE)), /Paris/);
+test('each of several choices gets an answer', async () => {
+  const { choices } = await stream(FRANCE, { n: 2 });
+  assert.deepEqual(
+    choices.map(({ message }) => /Paris/.test(message.content)),
+    [true, true],
+  );
 });

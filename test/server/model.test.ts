@@ -3,7 +3,7 @@ import { after, before, describe, test } from 'node:test';
 import { DiskStore, openDevice, PrefixCache } from 'metal-kv';
 import { withPrefixCache } from 'metal-kv/transformers';
 import { MODEL_FOLDER } from '../../scripts/peers/export-model';
-import { assistant, requireFromExample, scratchFolder, SYSTEM, user } from './support';
+import { assistant, requireFromExample, scratchFolder, SYSTEM, user } from '../examples/support';
 
 const { pipeline } = requireFromExample('@huggingface/transformers');
 

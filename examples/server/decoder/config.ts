@@ -16,6 +16,11 @@ interface Rope {
 /** What the decoder reads of a config.json. The cache reads its own part, in `fromConfig`. */
 export interface Config {
   model_type: string;
+  hidden_size: number;
+  head_dim?: number;
+  num_hidden_layers: number;
+  num_attention_heads: number;
+  max_position_embeddings: number;
   hidden_act?: string;
   rms_norm_eps?: number;
   rope_theta?: number;

@@ -6,10 +6,10 @@ import { join } from 'node:path';
 import { Template } from '@huggingface/jinja';
 import { Tokenizer } from '@huggingface/tokenizers';
 
-import { readJson } from './config';
+import { readJson } from './config.ts';
 
 export interface Message {
-  role: 'user' | 'assistant';
+  role: 'system' | 'user' | 'assistant';
   content: string;
 }
 
@@ -21,7 +21,7 @@ interface TokenizerConfig {
   eos_token?: SpecialToken;
 }
 
-export class Chat {
+export class ChatTokenizer {
   readonly #config: TokenizerConfig;
   readonly #tokenizer: Tokenizer;
   readonly #template: Template | undefined;
