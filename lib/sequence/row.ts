@@ -23,6 +23,8 @@ export interface Savepoint extends Fill {
   readonly columns: Range;
   /** Whether all that the row held then is kept for it, however far its window moves on. */
   readonly isExact: boolean;
+  /** Whether the row had no memory at all, as a contiguous one has none before its first write. */
+  readonly wasBlank: boolean;
   /** The stored bytes of the positions that a ring is going to write over. */
   readonly overwritten: (Range & { readonly bytes: Uint8Array }) | null;
   /** Holds the shared page that a step has replaced by a copy. */

@@ -19,14 +19,15 @@ export const startOf = (row: Row): number => row.savepoint?.length ?? 0;
 /** A savepoint that protects nothing, for a row whose drafts push nothing out of its window. */
 export function bareSavepoint({ length, oldest, floor }: Row): Savepoint {
   const columns = { start: 0, end: 0 };
-  return { length, oldest, floor, columns, isExact: false, overwritten: null, tail: null };
+  return { length, oldest, floor, columns, isExact: false, wasBlank: false, overwritten: null, tail: null };
 }
 
 /** A savepoint that keeps all that `row` holds, while it takes `columns` of the coming appends. */
 export function exactSavepoint(layer: Layer, row: Row, columns: Range, tail?: Row): Savepoint {
   const { length, oldest, floor } = row;
   const overwritten = readOverwritten(layer, row, length + columns.end - columns.start);
-  return { length, oldest, floor, columns, isExact: true, overwritten, tail: tail ?? null };
+  const wasBlank = length === 0 && row.extentsIn(0, 1).length === 0;
+  return { length, oldest, floor, columns, isExact: true, wasBlank, overwritten, tail: tail ?? null };
 }
 
 /** The row's last page, if an append is going to replace it by a copy. The caller releases it. */
@@ -66,6 +67,7 @@ function rollBackRow(layer: Layer, row: Row): void {
     const before = { row, start: 0, end: start };
     Transaction.run((tx) => row.planAssign([before, { row: tail, start, end: length }], tx));
   }
+  if (savepoint.wasBlank) row.release();
   row.dropSavepoint();
   if (overwritten) writeBack(layer.context.driver, rangesIn(row, overwritten), overwritten.bytes);
 }
