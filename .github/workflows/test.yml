@@ -32,6 +32,7 @@ jobs:
           node-version: ${{ matrix.node }}
           cache: npm
       - run: npm run build
+      - run: node scripts/peers/node-llama-cpp.js
       - name: Build with cmake-js, and test that addon
         if: matrix.build == 'cmake-js'
         run: |
@@ -42,6 +43,8 @@ jobs:
         env:
           METAL_KV_BACKEND: metal
       - run: npm test
+        if: ${{ !cancelled() }}
+      - run: npm run test:node-llama-cpp
         if: ${{ !cancelled() }}
       - run: npm run test:install
         if: ${{ !cancelled() && matrix.build == 'node-gyp' }}

@@ -92,10 +92,14 @@ class Model:
 
     def write(self, last_norm="output_norm"):
         self.vector(f"{last_norm}.weight", self.width, mean=1)
-        self.file.write_header_to_file()
-        self.file.write_kv_data_to_file()
-        self.file.write_tensors_to_file()
-        self.file.close()
+        finish(self.file)
+
+
+def finish(file):
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
 
 
 def llama(folder):
@@ -105,6 +109,18 @@ def llama(folder):
     for layer in model.layers:
         model.attention(layer, 4, 2, 64)
     model.write()
+
+
+def llama_lora(folder):
+    """A LoRA adapter for that model, which changes only the keys of its last layer."""
+    random = np.random.default_rng(1)
+    file = gguf.GGUFWriter(folder / "llama-lora.gguf", "llama")
+    file.add_type(gguf.GGUFType.ADAPTER)
+    file.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    for name, shape in (("lora_a", (4, 32)), ("lora_b", (2 * 64, 4))):
+        values = random.normal(0, 0.1, shape).astype(np.float32)
+        file.add_tensor(f"blk.1.attn_k.weight.{name}", values)
+    finish(file)
 
 
 def qwen2(folder):
@@ -189,5 +205,5 @@ def lfm2(folder):
 
 
 if __name__ == "__main__":
-    for make in (llama, qwen2, qwen3, gemma3, deepseek2, lfm2):
+    for make in (llama, llama_lora, qwen2, qwen3, gemma3, deepseek2, lfm2):
         make(Path(sys.argv[1]))

@@ -3,6 +3,7 @@
 import { mkdirSync, symlinkSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { isReady, MODEL_FOLDER } from '../../scripts/peers/export-model';
+import * as nodeLlamaCpp from '../../scripts/peers/node-llama-cpp';
 import { ROOT } from '../../scripts/run';
 import { buildEngine } from '../engine/build';
 import { hasRedis, startRedis } from '../support/redis';
@@ -33,6 +34,15 @@ export const NEEDS = {
     async provide(folder) {
       symlinkSync(await buildEngine('cpu'), join(folder, 'engine.node'));
       return { env: { METAL_KV_BACKEND: 'cpu' } };
+    },
+  },
+  llama: {
+    // `npm run test:node-llama-cpp` installs it. In CI a missing one is a failure, not a skip.
+    isMet: Boolean(process.env.CI) || nodeLlamaCpp.isInstalled(),
+    provide(folder) {
+      install(folder, 'node-llama-cpp', nodeLlamaCpp.PACKAGE_FOLDER);
+      const MODEL = join(ROOT, 'test/fixtures/gguf/llama.gguf');
+      return { env: { MODEL, NODE_LLAMA_CPP_GPU: 'false' } };
     },
   },
   model: {

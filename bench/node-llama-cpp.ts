@@ -1,0 +1,236 @@
+// Time to first token in node-llama-cpp, with and without `metal-kv/node-llama-cpp`.
+
+import { execFileSync } from 'node:child_process';
+import { existsSync, mkdtempSync, readdirSync, rmSync, statSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+
+import { type Device, DiskStore, openDevice, PrefixCache } from 'metal-kv';
+import { withPrefixCache } from 'metal-kv/node-llama-cpp';
+
+import { importNodeLlamaCpp, isInstalled, smolLm2Path } from '../scripts/peers/node-llama-cpp';
+import {
+  costRow,
+  median,
+  type Row,
+  sample,
+  seconds,
+  skippedRow,
+  speedRow,
+  type Suite,
+} from './harness';
+
+const MODEL = smolLm2Path('q8_0');
+const SYSTEM_TOKENS = 1024;
+const QUESTION_TOKENS = 32;
+const MAX_BYTES = 2 ** 30;
+const CHATS = 100;
+const RESTARTS = 7;
+/** What a store keeps together, and the f16 keys and values of a token in SmolLM2's 30 layers. */
+const CHUNK_TOKENS = 64;
+const TOKEN_BYTES = 30 * 2 * 3 * 64 * 2;
+
+interface Sequence extends AsyncDisposable {
+  readonly nextTokenIndex: number;
+  readonly tokenMeter: { readonly usedInputTokens: number };
+  adaptStateToTokens(tokens: number[]): Promise<void>;
+  evaluateWithoutGeneratingNewTokens(tokens: number[]): Promise<void>;
+  saveStateToFile(path: string): Promise<unknown>;
+  loadStateFromFile(path: string, risk: { acceptRisk: true }): Promise<void>;
+}
+
+interface Context {
+  getSequence(): Sequence;
+}
+
+interface Peer {
+  getLlama(options: object): Promise<{
+    loadModel(options: object): Promise<{ createContext(options: object): Promise<Context> }>;
+  }>;
+  LlamaCompletion: new (options: { contextSequence: Sequence }) => {
+    generateCompletion(prompt: number[], options: object): Promise<string>;
+  };
+}
+
+const tokensFrom = (first: number, length: number): number[] =>
+  Array.from({ length }, (_, i) => 100 + ((first + i * 31) % 40_000));
+
+/** The model, a system prompt, and a supply of questions that no cache has seen. */
+class Asker {
+  private constructor(
+    private readonly peer: Peer,
+    private readonly context: Context,
+    readonly system: number[],
+    private question: number,
+  ) {}
+
+  static async load(systemTokens: number, firstQuestion = 0): Promise<Asker> {
+    const peer = (await importNodeLlamaCpp()) as Peer;
+    const gpu = process.platform === 'darwin' ? 'auto' : false;
+    const llama = await peer.getLlama({ gpu, build: 'never', logLevel: 'error' });
+    const model = await llama.loadModel({ modelPath: MODEL });
+    const context = await model.createContext({ contextSize: systemTokens + 256, sequences: 2 });
+    return new Asker(peer, context, tokensFrom(0, systemTokens), firstQuestion);
+  }
+
+  plain(): Sequence {
+    return this.context.getSequence();
+  }
+
+  cached(prefixes: PrefixCache, salt?: string): Promise<Sequence> {
+    return withPrefixCache(this.plain(), prefixes, { salt });
+  }
+
+  /** The seconds until the first token of an answer. Throws unless `reused` tokens were skipped. */
+  async ask(contextSequence: Sequence, reused: number): Promise<number> {
+    const prompt = [...this.system, ...tokensFrom(++this.question, QUESTION_TOKENS)];
+    const { length } = prompt;
+    const completion = new this.peer.LlamaCompletion({ contextSequence });
+    const before = contextSequence.tokenMeter.usedInputTokens;
+    const time = await seconds(() => completion.generateCompletion(prompt, { maxTokens: 1 }));
+    // The meter counts the last token as output.
+    const skipped = length - 1 - (contextSequence.tokenMeter.usedInputTokens - before);
+    if (skipped !== reused) throw new Error(`Reused ${skipped} tokens, not ${reused}`);
+    return time;
+  }
+
+  /** In a new sequence. What it stores is written before the next measurement begins. */
+  async askCached(prefixes: PrefixCache): Promise<number> {
+    await using sequence = await this.cached(prefixes);
+    const time = await this.ask(sequence, this.system.length);
+    await prefixes.flush();
+    return time;
+  }
+
+  /** In a sequence that loads the engine's own file of the system prompt. */
+  async askLoaded(folder: string): Promise<{ load: number; answer: number }> {
+    await using sequence = this.plain();
+    const path = join(folder, 'system.state');
+    const load = await seconds(() => sequence.loadStateFromFile(path, { acceptRisk: true }));
+    return { load, answer: await this.ask(sequence, this.system.length) };
+  }
+
+  /** Computes the system prompt once, for `prefixes` and for `askLoaded`. */
+  async prepare(prefixes: PrefixCache, folder: string): Promise<void> {
+    await using sequence = await this.cached(prefixes);
+    await sequence.evaluateWithoutGeneratingNewTokens(this.system);
+    await sequence.saveStateToFile(join(folder, 'system.state'));
+    await prefixes.flush();
+  }
+}
+
+function prefixesOn(device: Device, folder: string): PrefixCache {
+  const store = new DiskStore({ directory: join(folder, 'store'), maxBytes: 4 * MAX_BYTES });
+  return new PrefixCache(device, { maxBytes: MAX_BYTES, namespace: 'bench', store });
+}
+
+function bytesIn(folder: string): number {
+  const names = readdirSync(folder, { recursive: true, encoding: 'utf8' });
+  return names.reduce((sum, name) => sum + statSync(join(folder, name)).blocks * 512, 0);
+}
+
+interface Restart {
+  setUp: number;
+  hit: number;
+  held: number;
+}
+
+/** In a new process, prints the times of its first request, and of one that holds the prefix. */
+async function restart(folder: string, systemTokens: string, question: string): Promise<void> {
+  const asker = await Asker.load(Number(systemTokens), Number(question));
+  using device = openDevice();
+  using prefixes = prefixesOn(device, folder);
+  const setUp = await seconds(async () => (await asker.cached(prefixes))[Symbol.asyncDispose]());
+  const hit = await asker.askCached(prefixes);
+  const { answer: held } = await asker.askLoaded(folder);
+  console.log(JSON.stringify({ setUp, hit, held } satisfies Restart));
+}
+
+function restarts(folder: string, systemTokens: number, count: number): Restart {
+  const runs = Array.from({ length: count }, (_, i) => {
+    const args = [...process.execArgv, __filename, folder, systemTokens, 1000 + 10 * i].map(String);
+    return JSON.parse(execFileSync(process.execPath, args, { encoding: 'utf8' })) as Restart;
+  });
+  const of = (name: keyof Restart): number => median(runs.map((run) => run[name]));
+  return { setUp: of('setUp'), hit: of('hit'), held: of('held') };
+}
+
+const beside = (name: string, value: number) =>
+  ({ unit: 's', reference: { name, value } }) as const;
+const HELD = 'a sequence that holds the prefix';
+
+async function* measure(folder: string): AsyncIterable<Row> {
+  const asker = await Asker.load(SYSTEM_TOKENS);
+  using device = openDevice();
+  using prefixes = prefixesOn(device, folder);
+  await asker.prepare(prefixes, folder);
+
+  // These are the chats whose size on disk is measured too.
+  const hits = await sample(
+    {
+      memory: () => asker.askCached(prefixes),
+      held: async () => (await asker.askLoaded(folder)).answer,
+      loaded: () => asker.askLoaded(folder).then(({ load, answer }) => load + answer),
+    },
+    { rounds: 20 },
+  );
+  const memory = { work: 'First token, from memory', ours: hits.memory };
+  yield costRow({ ...memory, ...beside(HELD, hits.held), target: 1.15 });
+  yield costRow({ ...memory, ...beside('loadStateFromFile', hits.loaded) });
+
+  for (let chat = 21; chat < CHATS; chat++) await asker.askCached(prefixes);
+  const distinct = SYSTEM_TOKENS + CHATS * Math.ceil(QUESTION_TOKENS / CHUNK_TOKENS) * CHUNK_TOKENS;
+  yield costRow({
+    work: `Disk for ${CHATS} chats`,
+    unit: 'B',
+    ours: bytesIn(join(folder, 'store')),
+    reference: { name: 'their distinct tokens, in whole chunks', value: distinct * TOKEN_BYTES },
+    target: 1.1,
+  });
+
+  const restarted = restarts(folder, SYSTEM_TOKENS, RESTARTS);
+  const disk = { work: 'First token, from disk in a new process', ours: restarted.hit };
+  yield costRow({ ...disk, ...beside(HELD, restarted.held), target: 1.35 });
+  yield costRow({ ...disk, ...beside('loadStateFromFile', hits.loaded) });
+
+  let tenant = 0;
+  const misses = await sample(
+    {
+      async cold() {
+        await using sequence = asker.plain();
+        return await asker.ask(sequence, 0);
+      },
+      async miss() {
+        await using sequence = await asker.cached(prefixes, `tenant ${tenant++}`);
+        return (await asker.ask(sequence, 0)) + (await seconds(() => prefixes.flush()));
+      },
+    },
+    { rounds: 7, warmUp: 0 },
+  );
+  const cold = beside('a cold sequence', misses.cold);
+  yield speedRow({ ...memory, ...cold });
+  yield speedRow({ ...disk, ...cold });
+  yield costRow({ work: 'A miss, until it is on disk', ours: misses.miss, ...cold, target: 1.03 });
+  yield costRow({ work: 'The first withPrefixCache of a process', ours: restarted.setUp, ...cold });
+}
+
+export const suite: Suite = {
+  title: 'node-llama-cpp',
+  setting:
+    `SmolLM2-135M in q8_0 under \`LlamaCompletion\`, with the engine's default settings. A prompt is ` +
+    `${SYSTEM_TOKENS} known tokens and ${QUESTION_TOKENS} new ones, in a new sequence. Files are in the page cache.`,
+  async *run() {
+    if (!isInstalled() || !existsSync(MODEL)) {
+      const reason = 'not installed: run `node scripts/peers/node-llama-cpp.js q8_0`';
+      return yield skippedRow('First token', reason);
+    }
+    const folder = mkdtempSync(join(tmpdir(), 'metal-kv-bench-'));
+    try {
+      yield* measure(folder);
+    } finally {
+      rmSync(folder, { recursive: true, force: true });
+    }
+  },
+};
+
+if (require.main === module) void restart(process.argv[2], process.argv[3], process.argv[4]);

@@ -1,0 +1,257 @@
+// Decides when a sequence's state is stored, and when a stored one is loaded into it.
+
+import { setTimeout } from 'node:timers/promises';
+import type { PrefixMatch } from '../../prefix/prompt';
+import { commonLength, type Engine, firstErased } from './engine';
+import type { Changes, Generation, Replacement } from './peer';
+import type { Shelf } from './shelf';
+
+/** Where the tokens that need no prefill came from. */
+export type Source = 'cache' | 'sequence';
+
+export interface Listeners {
+  onRestore(tokens: number, source: Source): void;
+  onError(error: unknown): void;
+}
+
+/** An evaluation that follows another this soon, as within one reply, does not wait for a save. */
+const PAUSE_MS = 10;
+
+/** A checkpoint is as large after a few tokens as after many. */
+const LEAST_CHECKPOINT_GAIN = 16;
+
+/** The engine saves and loads a state only whole, so that pays only for enough of its tokens. */
+function pays(gain: number, length: number): boolean {
+  return gain > length / 128;
+}
+
+/**
+ * Where to interrupt the prefill of `length` tokens for a checkpoint: where it leaves the known
+ * prompts, and at its end if much of it is new. Each delays the first token by one save.
+ */
+function checkpointsFor(length: number, { matched, reusable }: PrefixMatch): number[] {
+  const gain = matched - reusable;
+  const branch = gain >= LEAST_CHECKPOINT_GAIN && pays(gain, matched) ? [matched] : [];
+  const rest = length - (branch[0] ?? reusable);
+  return rest >= Math.max(LEAST_CHECKPOINT_GAIN, length / 8) ? [...branch, length] : branch;
+}
+
+/** Held weakly, since the engine frees a sequence that its user has dropped. */
+const keepers = new Set<WeakRef<Keeper>>();
+
+export class Keeper {
+  /** The tokens of the state that was last saved or loaded. */
+  #stored: number[] = [];
+  /** The last of the saved states on their way to the shelf, while there is one. It never rejects. */
+  #inserting: Promise<void> | undefined;
+  #checkpoints: number[] = [];
+  #evaluations = 0;
+  readonly #ref = new WeakRef(this);
+
+  constructor(
+    readonly engine: Engine,
+    private readonly shelf: Shelf,
+    private readonly listeners: Listeners,
+  ) {
+    keepers.add(this.#ref);
+  }
+
+  /** Those of all sequences that are in use, or whose last state is on its way to the shelf. */
+  static all(): Keeper[] {
+    for (const ref of keepers) if (!ref.deref()) keepers.delete(ref);
+    return [...keepers].flatMap((ref) => ref.deref() ?? []);
+  }
+
+  /** What takes the place of the sequence's own methods. */
+  changes(): Changes {
+    const { engine } = this;
+    const { own, sequence } = engine;
+    return {
+      adaptStateToTokens: (tokens, allowShift) => this.#adapt([...tokens], allowShift),
+      evaluateWithMetadata: (tokens, metadata, options) =>
+        this.#generate(tokens, metadata, options),
+      evaluateWithoutGeneratingNewTokens: async (tokens, options) => {
+        using _ = this.#beginEvaluation();
+        const rest = await this.#passCheckpoints(tokens, tokens.length, options);
+        await this.#extend(rest.length, () =>
+          own.evaluateWithoutGeneratingNewTokens(rest, options),
+        );
+      },
+      controlledEvaluate: async (input, options) => {
+        using _ = this.#beginEvaluation();
+        return await this.#extend(input.length, () => own.controlledEvaluate(input, options));
+      },
+      eraseContextTokenRanges: async (ranges) => {
+        this.#storeBeforeCut(firstErased(ranges, sequence.nextTokenIndex));
+        await engine.erase(ranges);
+      },
+      clearHistory: () => this.#replace(own.clearHistory),
+      loadStateFromFile: (path, risk) => this.#replace(() => own.loadStateFromFile(path, risk)),
+      dispose: () => this.close().then(own.dispose),
+    };
+  }
+
+  /** Saves what is not stored yet. After that the sequence, or its context, can be disposed. */
+  async close(): Promise<void> {
+    this.#storeBeforeCut(0);
+    await this.engine.close();
+    void Promise.resolve(this.#inserting).then(() => keepers.delete(this.#ref));
+  }
+
+  async #adapt(tokens: number[], allowShift?: boolean): Promise<void> {
+    const { engine, shelf, listeners } = this;
+    const { sequence } = engine;
+    if (engine.busy) return engine.adapt(tokens, allowShift);
+    this.#storeBeforeCut(commonLength(sequence.contextTokens, tokens));
+    await engine.adapt(tokens, allowShift);
+    const held = sequence.nextTokenIndex;
+    const fitting = tokens.slice(0, sequence.contextSize - 1);
+    if (!shelf.closed && pays(fitting.length - held, fitting.length)) {
+      await this.#restore(fitting, held).catch((error) => this.#report(error));
+    }
+    const length = sequence.nextTokenIndex;
+    listeners.onRestore(length, length > held ? 'cache' : 'sequence');
+  }
+
+  async #restore(tokens: number[], held: number): Promise<void> {
+    const { engine, shelf } = this;
+    const match = await this.#match(tokens, held);
+    if (shelf.needsCheckpoints) this.#checkpoints = checkpointsFor(tokens.length, match);
+    // An empty sequence asks in any case, so that a miss is counted.
+    if (held > 0 && !pays(match.reusable - held, match.reusable)) return;
+    await using file = await shelf.take(tokens, held);
+    if (!file) return;
+    await engine.load(file);
+    this.#stored = engine.sequence.contextTokens;
+  }
+
+  /** What the shelf knows of `tokens`, once it has what other sequences could add to that. */
+  async #match(tokens: number[], held: number): Promise<PrefixMatch> {
+    const others = Keeper.all().filter((other) => other.shelf.isSameAs(this.shelf));
+    // Noted first, since an insert may end between the look-up and its answer.
+    const inserts = others.flatMap((other) =>
+      other.#inserting ? { done: other.#inserting, length: commonLength(other.#stored, tokens) } : [],
+    );
+    const match = await this.shelf.match(tokens);
+    const awaited = inserts
+      .filter(({ length }) => pays(length - Math.max(held, match.reusable), length))
+      .map(({ done }) => done);
+
+    const [lender] = others
+      .map((other) => ({ other, lent: other.#lendableTokens() }))
+      .map(({ other, lent }) => ({ other, lent, length: commonLength(lent, tokens) }))
+      .filter(({ lent, length }) => pays(length - Math.max(held, match.matched), lent.length))
+      .sort((a, b) => b.length - a.length);
+    if (lender) {
+      const { other, length } = lender;
+      awaited.push(other.#store(() => commonLength(other.#stored, tokens) < length));
+    }
+    if (awaited.length === 0) return match;
+    await Promise.all(awaited);
+    return this.shelf.match(tokens);
+  }
+
+  /** None during a step with a token predictor, which may be the very one that asks for them. */
+  #lendableTokens(): number[] {
+    const { busy, sequence, storableTokens } = this.engine;
+    return busy && sequence.tokenPredictor ? [] : storableTokens;
+  }
+
+  async *#generate(tokens: number[], metadata: object, options?: object): Generation {
+    using _ = this.#beginEvaluation();
+    const rest = await this.#passCheckpoints(tokens, tokens.length - 1, options);
+    const steps = this.engine.own.evaluateWithMetadata(rest, metadata, options);
+    try {
+      let replacement: Replacement;
+      for (let count = rest.length; ; count = Array.isArray(replacement) ? replacement.length : 1) {
+        const { done, value } = await this.#extend(count, () => steps.next(replacement));
+        if (done) return;
+        replacement = yield value;
+      }
+    } finally {
+      await steps.return();
+    }
+  }
+
+  /** Evaluates at most `most` of `tokens`, up to each planned checkpoint. Gives those that are left. */
+  async #passCheckpoints(tokens: number[], most: number, options?: object): Promise<number[]> {
+    const { own, sequence, busy } = this.engine;
+    if (busy) return tokens;
+    const start = sequence.nextTokenIndex;
+    const due = this.#checkpoints.filter((at) => at >= start && at <= start + most);
+    this.#checkpoints = this.#checkpoints.filter((at) => at > start + most);
+    let done = 0;
+    for (const position of due) {
+      const part = tokens.slice(done, position - start);
+      await this.#extend(part.length, () => own.evaluateWithoutGeneratingNewTokens(part, options));
+      done += part.length;
+      void this.#store(() => true);
+    }
+    return tokens.slice(done);
+  }
+
+  #extend<T>(count: number, call: () => Promise<T>): Promise<T> {
+    const { nextTokenIndex, contextSize } = this.engine.sequence;
+    const willShift = nextTokenIndex + count >= contextSize;
+    if (willShift) this.#storeBeforeCut(0);
+    return this.engine.extend(count, call);
+  }
+
+  #replace(call: () => Promise<void>): Promise<void> {
+    this.#storeBeforeCut(0);
+    return this.engine.replace(call);
+  }
+
+  /** When the result is disposed, the state is stored, unless another evaluation soon follows. */
+  #beginEvaluation(): Disposable | undefined {
+    if (this.engine.busy) return undefined;
+    const evaluation = ++this.#evaluations;
+    const storeIfLast = async (): Promise<void> => {
+      await setTimeout(PAUSE_MS);
+      if (this.#evaluations === evaluation) await this.#store((tokens) => this.#isNew(tokens, 0));
+    };
+    return { [Symbol.dispose]: () => this.shelf.expect(storeIfLast()) };
+  }
+
+  /** The next change waits for the save, but not for the insert. */
+  #storeBeforeCut(kept: number): void {
+    this.#checkpoints = [];
+    if (!this.engine.busy) void this.#store((tokens) => this.#isNew(tokens, kept));
+  }
+
+  /** Whether enough of `tokens`, past the first `kept`, is not stored. */
+  #isNew(tokens: number[], kept: number): boolean {
+    const safe = Math.max(kept, commonLength(this.#stored, tokens));
+    return pays(tokens.length - safe, tokens.length);
+  }
+
+  /** Resolves when the shelf has the state, and all saved before it. It never rejects. */
+  #store(wanted: (tokens: number[]) => boolean): Promise<void> {
+    const { engine, shelf } = this;
+    const saving = engine.save((tokens) => {
+      if (tokens.length === 0 || shelf.closed || !wanted(tokens)) return false;
+      this.#stored = tokens;
+      return true;
+    });
+    const insert = async (before: Promise<void> | undefined): Promise<void> => {
+      await using file = await saving.finally(() => before);
+      if (file) await shelf.put(file);
+    };
+    const inserting = insert(this.#inserting)
+      .catch((error) => {
+        this.#stored = [];
+        this.#report(error);
+      })
+      .finally(() => {
+        if (this.#inserting === inserting) this.#inserting = undefined;
+      });
+    this.#inserting = inserting;
+    shelf.expect(inserting);
+    return inserting;
+  }
+
+  /** Disposing the `PrefixCache` ends what is under way, which is no fault. */
+  #report(error: unknown): void {
+    if (!this.shelf.closed) this.listeners.onError(error);
+  }
+}
