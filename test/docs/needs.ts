@@ -36,6 +36,14 @@ export const NEEDS = {
       return { env: { METAL_KV_BACKEND: 'cpu' } };
     },
   },
+  state: {
+    isMet: true,
+    provide(folder) {
+      const fixtures = join(ROOT, 'test/fixtures/conversions');
+      symlinkSync(join(fixtures, 'llama.gguf'), join(folder, 'model.gguf'));
+      symlinkSync(join(fixtures, 'llama-f16.bin'), join(folder, 'slot.bin'));
+    },
+  },
   llama: {
     // `npm run test:node-llama-cpp` installs it. In CI a missing one is a failure, not a skip.
     isMet: Boolean(process.env.CI) || nodeLlamaCpp.isInstalled(),
