@@ -110,6 +110,22 @@ describe('a store that fails', () => {
     });
   });
 
+  test.each([
+    ['text', (value) => value.toString()],
+    ['an ArrayBuffer', (value) => new Uint8Array(value).buffer],
+    ['JSON', (value) => value.toJSON()],
+  ])('by giving %s loses no entry', async (_, decode) => {
+    const store = new MapStore();
+    const server = restarting(open('cpu'), MODELS.hybrid, store);
+    await server.insert(run(0, 70));
+    const get = store.get.bind(store);
+    store.get = (key) => get(key).then((value) => value && decode(value));
+    const lastError = expect.stringMatching(/Expected a Uint8Array for the store's value/);
+    expect(await server.restore(run(0, 99))).toMatchObject({ reused: 0, damaged: 0, lastError });
+    store.get = get;
+    expect((await server.restore(run(0, 99))).reused).toBe(70);
+  });
+
   test('part of the way leaves the chunks that were read before', async () => {
     const store = new MapStore();
     const server = restarting(open('cpu'), MODELS.full, store);

@@ -6,9 +6,10 @@ import { expectError } from '../support/errors';
 import { run } from '../support/lists';
 import { build } from '../support/plans';
 import { serve } from '../support/processes';
-import { hasRedis, startRedis } from '../support/redis';
+import { hasRedis, startRedis, until } from '../support/redis';
 import { useScratchDirectory } from '../support/scratch';
 import { expectHolds, MODELS, prefill, restarting } from '../support/stores';
+import { MiB } from '../support/values';
 
 const scratch = useScratchDirectory();
 const open = trackDevices();
@@ -105,8 +106,64 @@ const ready = (client) => new Promise((resolve) => client.once('ready', resolve)
     redis.server.kill('SIGSTOP');
     const hurried = restarting(device, MODELS.full, new RedisStore(client, { timeout: 50 }));
     expect(await hurried.restore(run(0, 101))).toMatchObject({ reused: 0, timeouts: 1 });
+    const again = await hurried.restore(run(0, 101));
+    expect(again).toMatchObject({ timeouts: 0, lastError: 'Redis has stopped answering' });
     redis.server.kill('SIGCONT');
     expect((await patient.restore(run(0, 101))).reused).toBe(100);
+    await until(async () => (await hurried.match(run(0, 101))).reusable === 100);
+  });
+
+  describe('on a server that evicts by LRU', () => {
+    /** A chunk of it takes 48 KiB, and a prompt 1.5 MiB. */
+    const WIDE = { kind: 'hidden', width: 192 };
+    const prompt = (id) => run(10_000 * id, 2048);
+    const info = async (name) => Number(new RegExp(`${name}:(\\d+)`).exec(await client.info())[1]);
+
+    beforeEach(async () => {
+      const maxmemory = String((await info('used_memory')) + 8 * MiB);
+      await client.configSet({ maxmemory, 'maxmemory-policy': 'volatile-lru' });
+    });
+
+    test('all that it holds can be reused, and a prompt that was used stays', async () => {
+      const app = restarting(open('cpu'), WIDE, new RedisStore(client, { timeout: 30_000 }));
+      const ids = run(0, 8);
+      for (const id of ids) {
+        await app.insert(prompt(id));
+        if (id % 2 === 1) await app.restore([...prompt(0), 0]);
+      }
+      const matches = await Promise.all(ids.map((id) => app.match([...prompt(id), 0])));
+      const reusable = matches.map((match) => match.reusable);
+      const held = 64 * (await client.keys('*-chunk-0')).length;
+      expect(reusable.reduce((a, b) => a + b)).toBe(held);
+      expect([0, 1, 2, 6, 7].map((id) => reusable[id])).toEqual([2048, 0, 0, 2048, 2048]);
+    });
+
+    test('older keys of other programs go before ours', async () => {
+      const value = Buffer.alloc(48_000);
+      for (const i of run(0, 200)) await client.pSetEx(`other:${i}`, 600_000, value);
+      const [other] = await client.keys('other:*');
+      await until(async () => (await client.objectIdleTime(other)) >= 2);
+      const store = new RedisStore(client);
+      const keys = run(0, 50).map(String);
+      for (const key of keys) await store.set(key, value);
+      expect((await store.has(keys)).filter(Boolean).length).toBeGreaterThan(45);
+    });
+
+    test('the ranking forgets entries that are gone, and expires itself', async () => {
+      const store = new RedisStore(client, { ttl: 600_000 });
+      for (const key of ['a', 'b', 'c']) await store.set(key, new Uint8Array(1));
+      await store.delete('a');
+      await store.touch(['b']);
+      expect(await client.zRange('metal-kv:~order-0', 0, -1)).toEqual(['metal-kv:c', 'metal-kv:b']);
+      expect(await client.pTTL('metal-kv:~order-0')).toBeGreaterThan(500_000);
+    });
+
+    test('a user who may not run scripts loses only the order', async () => {
+      await client.aclSetUser('default', '-@scripting');
+      const app = restarting(open('cpu'), MODELS.full, new RedisStore(client));
+      expect(await app.insert(run(0, 100))).toMatchObject({ dropped: 0, errors: 0 });
+      expect(await app.restore(run(0, 101))).toMatchObject({ reused: 100, errors: 0 });
+    });
   });
 });
 

@@ -1,4 +1,4 @@
-import { listEntries } from '../../prefix/stores/directory';
+import { listEntries } from '../../prefix/stores/listing';
 import { withIoErrors } from '../../util/io/errors';
 import { formatBytes, formatCount, type Row } from '../format';
 import type { Inspector } from './inspector';

@@ -7,22 +7,20 @@ import { unlink } from 'node:fs/promises';
 import { join } from 'node:path';
 import { untilAborted } from '../../util/abort';
 import { sweepTemporaryFiles } from '../../util/io/temporary';
-import {
-  type EntryFile,
-  FILES_AT_ONCE,
-  findEntry,
-  INCOMING,
-  listEntries,
-  pathOf,
-  unlessAbsent,
-} from './directory';
+import { type EntryFile, findEntry, INCOMING, pathOf, unlessAbsent } from './directory';
+import { FILES_AT_ONCE, listEntries } from './listing';
 import { OldestEntries } from './oldest';
 import { ContainedStall } from './prefix-store';
 
-/** The allowance that a survey grants, as a share of the limit. */
-const ALLOWANCE_SHARE = 1 / 16;
+/**
+ * The allowance that a survey grants, as a share of the limit. Each other process can pass the limit
+ * by two of them: one that it spends while we list the directory, and its next.
+ */
+const ALLOWANCE_SHARE = 1 / 32;
 /** A survey of this many entries takes so long that writes go on beside it. */
 const MANY_ENTRIES = 4096;
+/** A survey remembers this many times the bytes that it wants: others' writes need room too. */
+const CANDIDATES = 8;
 
 export class Quota {
   /** The bytes of all the writes that have begun, and how far that may grow. */
@@ -30,6 +28,8 @@ export class Quota {
   private ceiling = 0;
   /** Of the latest survey, as far as it has come. */
   private entriesSeen = 0;
+  /** The next survey starts when this much is left: enough to last until it ends, if that can be. */
+  private reserve = 0;
   private survey: Promise<void> | undefined;
   private readonly writes = new Set<Promise<void>>();
   /** The keys that were written during the survey. `spent` counts them, so its listing must not. */
@@ -57,7 +57,7 @@ export class Quota {
     if (this.survey) this.fresh.add(key);
     const writing = write();
     this.writes.add(writing);
-    if (this.entriesSeen >= MANY_ENTRIES && this.ceiling - this.spent < this.allowance / 2) {
+    if (this.entriesSeen >= MANY_ENTRIES && this.ceiling - this.spent < this.reserve) {
       // If it fails, so will the survey of the first write that has to wait, which reports it.
       this.startSurvey(0).catch(() => {});
     }
@@ -96,9 +96,13 @@ export class Quota {
     await Promise.allSettled(this.writes);
     await sweepTemporaryFiles(join(this.directory, INCOMING));
     // One pass is enough, unless the directory is far over the limit.
-    for (let mostToEvict = 4 * wanted; ;) {
+    for (let mostToEvict = CANDIDATES * wanted; ;) {
       const { total, oldest } = await this.list(mostToEvict);
       const goal = this.spent + wanted;
+      this.reserve = Math.max(
+        this.allowance / 4,
+        Math.min(this.allowance, 2 * (this.spent - spentBefore)),
+      );
       let reach = spentBefore + this.maxBytes - total;
       // If the others have used up the room, what is left of the old allowance stays usable.
       const grant = (): void => this.setCeiling(Math.max(this.ceiling, Math.min(reach, goal)));
@@ -107,7 +111,7 @@ export class Quota {
         reach += await this.evict(oldest, goal - reach);
       }
       if (reach >= goal || !hasMore) return;
-      mostToEvict = goal - reach + 4 * wanted;
+      mostToEvict = goal - reach + CANDIDATES * wanted;
     }
   }
 
@@ -125,7 +129,7 @@ export class Quota {
       this.entriesSeen += entries.length;
       // A new process starts on the room that the last one's survey left free.
       const isFirst = this.ceiling === 0;
-      if (isFirst && this.entriesSeen >= MANY_ENTRIES) this.setCeiling(this.allowance / 2);
+      if (isFirst && this.entriesSeen >= MANY_ENTRIES) this.setCeiling(this.allowance);
     }
     return { total, oldest: await oldest.takeAll() };
   }
