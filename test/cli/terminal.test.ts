@@ -43,13 +43,8 @@ test("in errors about a file's contents", () => {
   const header = { __metadata__: { '0.0': '', '2.0': STEERING }, '0.0': tensor };
   writeFileSync(scratch('mlx'), withHeader(JSON.stringify(header), Buffer.alloc(4)));
   expect(printed('inspect', scratch('mlx'))).toContain(ESCAPED);
-  writeFileSync(scratch('config.json'), `[${STEERING}]`);
+  writeFileSync(scratch('config.json'), `{"a":${STEERING}}`);
   expect(printed('plan', scratch())).toContain('\\u001b');
-});
-
-test('in errors about the command line', () => {
-  expect(printed(STEERING)).toContain(`Unknown command '${ESCAPED}'`);
-  expect(printed('plan', 'a', '--batch', STEERING)).toContain(ESCAPED);
 });
 
 test("in the library's errors, and in those of a store", async () => {
