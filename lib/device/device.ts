@@ -23,7 +23,7 @@ export interface DeviceOptions {
 export interface MemoryUsage {
   /** Each live page and tensor, counted once however many hold it. */
   usedBytes: number;
-  /** What is held from the system. It never passes `limitBytes`. */
+  /** What is held from the system. No call leaves it above `limitBytes`. */
   reservedBytes: number;
   /** The memory limit. */
   limitBytes: number;

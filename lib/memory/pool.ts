@@ -173,6 +173,7 @@ export class Pool {
     this.slabs.unreserve(Infinity);
   }
 
+  /** `assertRoom` for so many bytes, in pages of no particular size. */
   checkPossible(bytes: number, count: number): void {
     this.assertRoom([{ kind: 'pages', bytes: 16384, count: Math.floor((bytes * count) / 16384) }]);
   }

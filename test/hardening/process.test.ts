@@ -3,6 +3,10 @@ import { programsIn } from '../support/processes';
 
 const runProgram = programsIn(__dirname);
 
+test('a process survives workers that are terminated while they load the addon', async () => {
+  expect(await runProgram('loading-workers')).toEqual(new Array(12).fill(1));
+});
+
 describe.each(BACKENDS)('a process (%s)', (backend) => {
   test('survives eight workers that are terminated in the middle of their work', async () => {
     const { exitCodes, own } = await runProgram('workers', [], { backend });

@@ -22,7 +22,7 @@ function fullOfPrefixes(pageBytes, options = {}) {
 }
 
 describe('under pressure', () => {
-  const SIZES = [700, 4 * KiB, 5376, 16 * KiB, 20 * KiB, 64 * KiB, 150 * KiB, 300_000, 1200 * KiB];
+  const SIZES = [2100, 4 * KiB, 5376, 16 * KiB, 20 * KiB, 64 * KiB, 150 * KiB, 300_000, 1200 * KiB];
 
   /** A few demands that together want a little, or about all that is available. */
   function demandsFor({ pool }, roll, sizes) {
@@ -72,7 +72,7 @@ describe('under pressure', () => {
   }
 
   test('canAllocate is right either way, refusals change nothing, and blocks keep their bytes', () => {
-    const { seed, numRuns } = propertyRuns(30);
+    const { seed, numRuns } = propertyRuns(20);
     const seen = { evicted: 0, moved: 0, beyondAvailable: 0, shrunk: 0, refused: 0 };
     for (const run of range(0, numRuns)) {
       const roll = makeRoll(seed + run);

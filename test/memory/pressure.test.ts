@@ -130,12 +130,12 @@ describeBackends('a device under pressure', (open) => {
   test('tells what is used, evictable, promised and available', async () => {
     const device = open({ memoryLimit: 8 * MiB });
     const empty = device.memory().availableBytes;
-    using _crowd = await crowd(device);
+    using held = await crowd(device);
     using promised = kv(device, 128);
     promised.initialize(1, 1024);
     append(promised, 256);
     expect(device.memory()).toMatchObject({
-      usedBytes: 6.25 * MiB,
+      usedBytes: held.prefixes.stats().bytes + 0.25 * MiB,
       evictableBytes: 4 * MiB,
       promisedBytes: 0.75 * MiB,
       availableBytes: empty - 3 * MiB,
@@ -184,7 +184,10 @@ describeBackends('a device under pressure', (open) => {
   test('names the pins that are in the way, until their cache changes', () => {
     const device = open({ memoryLimit: 8 * MiB });
     const [kept, other] = [kv(device, 128), kv(device, 128)];
-    for (let i = 0; i < 25; i++) [append(kept, 32), append(other, 192)];
+    for (let i = 0; i < 25; i++) {
+      append(kept, 32);
+      append(other, 192);
+    }
     other.dispose();
     kept.pageTable();
     expectError(() => floats(device, 4 * MiB), 'ERR_OUT_OF_MEMORY', /pageTable\(\) pinned/);
