@@ -2,7 +2,7 @@ import { Image, type LayerImage } from '../sequence/image';
 import { restoreChain } from '../sequence/restore';
 import { SharedImage } from '../sequence/shared-image';
 import type { Stack } from '../sequence/stack';
-import { firstWhere } from '../util/numbers';
+import { firstWhere, roundDown } from '../util/numbers';
 import type { Prompt } from './prompt';
 import type { Scheme } from './scheme';
 
@@ -43,12 +43,9 @@ export class Chain {
     return isKin ? prompt.passage.sharedEnd(this.prompt.passage) : 0;
   }
 
-  /** Takes over an image, and keeps what it lacks. It refuses one that starts past its end. */
-  add(image: Image): boolean {
-    if (image.start > this.end) {
-      image.release();
-      return false;
-    }
+  /** Takes over an image, and keeps what it lacks. Of one that starts past its end, that is nothing. */
+  add(image: Image): void {
+    if (image.start > this.end) return image.release();
     const [ranges, checkpoint] = image.separate().map((part) => new SharedImage(part));
     if (image.end > this.end) this.addPiece(ranges);
     if (image.layers.some((layer) => layer.isCheckpoint && layer.rows.length > 0)) {
@@ -56,13 +53,12 @@ export class Chain {
     }
     ranges.release();
     checkpoint.release();
-    return true;
   }
 
   /** Takes a share of ranges that start at its end or before, and go further. */
   addPiece(piece: SharedImage): void {
     piece.retain();
-    this.dropPiecesFrom(piece.image.start);
+    if (piece.image.start < this.end) this.dropPiecesFrom(piece.image.start);
     this.pieces.push(piece);
     this.end = piece.image.end;
   }
@@ -121,21 +117,33 @@ export class Chain {
     return bare.joined(this.imagesOver(start, end), layer, start, end);
   }
 
-  /** Makes a one-row cache hold the reusable tokens. After it the chain can only be released. */
-  restoreTo({ layers }: Stack): void {
+  /** Adds what it lacks of a row's first `end` tokens. */
+  capture(stack: Stack, row: number, end: number): void {
+    // From the start of a page, so that the tree can move to that page.
+    const start = this.end < end ? roundDown(this.end, stack.context.pageTokens) : end;
+    this.add(this.exchange(stack, () => this.scheme.capture(stack, row, start, end)));
+  }
+
+  /** Makes a one-row cache hold the reusable tokens. */
+  restoreTo(stack: Stack): void {
     const target = this.reusable;
-    if (target === 0) return layers.forEach((layer) => layer.rewind([0]));
+    if (target === 0) return stack.layers.forEach((layer) => layer.rewind([0]));
     const images = this.imagesOver(0, target);
     if (this.checkpoint) images.push(this.checkpoint.image);
-    if (!layers.some(({ spec }) => spec.contiguous))
-      return void restoreChain(layers, images, target);
-    // A contiguous row allocates. The pages that it copies must not count as evictable meanwhile.
-    const pinned = Image.concat(images);
-    this.release();
+    this.exchange(stack, () => restoreChain(stack.layers, images, target));
+  }
+
+  /**
+   * Runs `work`, which moves state to or from a cache. A contiguous row is copied, which allocates,
+   * and the pool must not count on evicting this chain's pages for that.
+   */
+  private exchange<T>({ layers }: Stack, work: () => T): T {
+    if (!layers.some(({ spec }) => spec.contiguous)) return work();
+    const unpins = [...this.pieces, this.checkpoint].map((shared) => shared?.pin());
     try {
-      restoreChain(layers, [pinned], target);
+      return work();
     } finally {
-      pinned.release();
+      for (const unpin of unpins) unpin?.();
     }
   }
 

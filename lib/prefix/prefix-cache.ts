@@ -5,7 +5,6 @@ import { assertLive, Handle, LIFETIME, Lifetime } from '../device/handle';
 import type { Stack } from '../sequence/stack';
 import * as check from '../util/check';
 import { expected } from '../util/errors';
-import { roundDown } from '../util/numbers';
 import { type Chain, longestOf } from './chain';
 import type {
   CheckpointOptions,
@@ -139,10 +138,14 @@ export class PrefixCache extends Handle {
     if (!scheme) return;
     const end = this.#tier ? length : this.#tree.roomFor(scheme, prompt, length);
     if (end === 0) return;
-    const chain = this.#capture(stack, row, scheme, prompt, end);
-    this.#tree.insert(chain);
-    if (this.#tier) this.#tier.save(chain);
-    else chain.release();
+    const chain = this.#tree.chainOf(scheme, prompt, end);
+    try {
+      chain.capture(stack, row, end);
+      this.#tree.insert(chain);
+      this.#tier?.save(chain);
+    } finally {
+      chain.release();
+    }
   }
 
   /** What `restore` would find, changing nothing. */
@@ -262,20 +265,6 @@ export class PrefixCache extends Handle {
       chain.restoreTo(request.stack);
       return reusable;
     } finally {
-      chain.release();
-    }
-  }
-
-  /** A row's first `end` tokens, as what the tree has of them and an image of the rest. */
-  #capture(stack: Stack, row: number, scheme: Scheme, prompt: Prompt, end: number): Chain {
-    for (;;) {
-      const { matched } = this.#tree.match(scheme, prompt, end);
-      // From the start of a page, so that the tree can move to that page.
-      const start = matched < end ? roundDown(matched, stack.context.pageTokens) : end;
-      const image = scheme.capture(stack, row, start, end);
-      const chain = this.#tree.chainOf(scheme, prompt, end);
-      if (chain.add(image)) return chain;
-      // Copying a contiguous row has evicted the tokens before the image.
       chain.release();
     }
   }

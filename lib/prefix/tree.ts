@@ -3,6 +3,7 @@ import type { Reclaimer } from '../memory/pool';
 import { Image } from '../sequence/image';
 import { SharedImage } from '../sequence/shared-image';
 import { roundDown, roundUp } from '../util/numbers';
+import { Aged, AgeOrder } from './age-order';
 import { Chain } from './chain';
 import type { Passage } from './passage';
 import type { PrefixMatch, Prompt } from './prompt';
@@ -12,13 +13,17 @@ import type { Scheme } from './scheme';
 const PIECE_PAGES = 64;
 
 /** The windows and recurrent states at a node's end. They age and are evicted apart from it. */
-interface Checkpoint {
-  readonly of: Node;
-  readonly shared: SharedImage;
+class Checkpoint extends Aged {
+  constructor(
+    readonly of: Node,
+    readonly shared: SharedImage,
+  ) {
+    super();
+  }
 }
 
 /** An edge of the tree with the node at its end. */
-class Node {
+class Node extends Aged {
   /** By the label of their first position. */
   readonly children = new Map<number | string, Node>();
   checkpoint: Checkpoint | undefined;
@@ -29,7 +34,9 @@ class Node {
     public passage: Passage,
     /** Adjacent images, which have the edge's ranges. */
     public pieces: SharedImage[],
-  ) {}
+  ) {
+    super();
+  }
 
   get label(): number | string {
     return this.passage.labelAt(this.passage.start);
@@ -58,7 +65,7 @@ export class PrefixTree implements Reclaimer {
   evictions = 0;
   private readonly roots = new Map<string, Root>();
   /** Oldest first. A node always comes before its parent, so the first node is a leaf. */
-  private readonly byAge = new Set<Node | Checkpoint>();
+  private readonly byAge = new AgeOrder<Node | Checkpoint>();
   private readonly holds = new Map<Page, number>();
 
   constructor(private readonly maxBytes: number) {}
@@ -102,15 +109,16 @@ export class PrefixTree implements Reclaimer {
     if (last && matched < last.passage.end && (matched < end || checkpoint)) {
       last = path[path.length - 1] = this.split(last, matched);
     }
-    if (!last || matched < end) {
-      this.joinPages(path, chain, matched);
-      const passage = prompt.passage.slice(matched, end).copy();
-      const parent = last ?? this.rootOf(key);
-      last = this.add(new Node(scheme, parent, passage, this.piecesOf(chain, matched, end)));
+    if (matched < end) this.joinPages(path, chain, matched);
+    // Only a checkpoint or a branch needs a node, so a plain conversation stays one edge.
+    if (!last || (matched < end && (checkpoint || last.children.size > 0))) {
+      const passage = prompt.passage.slice(matched, end);
+      last = this.add(new Node(scheme, last ?? this.rootOf(key), passage, []));
       path.push(last);
     }
-    if (checkpoint) last.checkpoint ??= { of: last, shared: this.hold(checkpoint.retain()) };
-    for (const entry of [last.checkpoint, ...path.reverse()]) if (entry) this.touch(entry);
+    if (matched < end) this.extend(last, chain, end);
+    if (checkpoint) last.checkpoint ??= new Checkpoint(last, this.hold(checkpoint.retain()));
+    for (const entry of [last.checkpoint, ...path.reverse()]) if (entry) this.byAge.touch(entry);
     while (this.bytes > this.maxBytes) this.evict(this.bytes - this.maxBytes);
   }
 
@@ -152,25 +160,23 @@ export class PrefixTree implements Reclaimer {
     return root;
   }
 
-  private touch(entry: Node | Checkpoint): void {
-    this.byAge.delete(entry);
-    this.byAge.add(entry);
-  }
-
   private add(node: Node): Node {
     node.parent.children.set(node.label, node);
     this.entries++;
     return node;
   }
 
-  private piecesOf(chain: Chain, from: number, to: number): SharedImage[] {
-    const span = PIECE_PAGES * chain.scheme.bare.context.pageTokens;
-    const pieces: SharedImage[] = [];
-    for (let start = from, end; start < to; start = end) {
-      end = Math.min(to, roundUp(start + 1, span));
-      pieces.push(this.hold(new SharedImage(chain.ranges(start, end))));
+  /** Brings a leaf up to `end`. Its last piece is made anew, so that pieces stay few. */
+  private extend(leaf: Node, chain: Chain, end: number): void {
+    const { passage, pieces, scheme } = leaf;
+    const span = PIECE_PAGES * scheme.bare.context.pageTokens;
+    const old = pieces.pop();
+    for (let at = old?.image.start ?? passage.start, next; at < end; at = next) {
+      next = Math.min(end, roundUp(at + 1, span));
+      pieces.push(this.hold(new SharedImage(chain.ranges(at, next))));
     }
-    return pieces;
+    if (old) this.drop(old);
+    leaf.passage = chain.prompt.passage.slice(passage.start, end).copy();
   }
 
   /**
@@ -219,7 +225,7 @@ export class PrefixTree implements Reclaimer {
 
   /** Gives up the oldest checkpoint, or the end of the oldest leaf: `bytes`, or at most a piece. */
   private evict(bytes: number): void {
-    const [oldest] = this.byAge;
+    const { oldest } = this.byAge;
     this.evictions++;
     if (oldest instanceof Node) {
       const { scheme, passage, pieces } = oldest;

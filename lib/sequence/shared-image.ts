@@ -30,6 +30,13 @@ export class SharedImage {
     this.image.release();
   }
 
+  /** Its pages do not count as evictable until the result is called. The caller is a holder. */
+  pin(): () => void {
+    const pages = this.image.pages();
+    for (const page of pages) page.harden();
+    return () => pages.forEach((page) => page.soften());
+  }
+
   /** `LayerImage.moveTail` for each layer. `onMove` is told of each reference that changes page. */
   moveTail(source: Image, position: number, onMove: (from: Page, to: Page) => void): void {
     this.image.layers.forEach((layer, i) =>

@@ -1,5 +1,9 @@
 import fc from 'fast-check';
 import { ModelCache, PrefixCache, RecurrentCache } from 'metal-kv';
+import { stackOf } from '../../lib/caches/cache';
+import { Chain } from '../../lib/prefix/chain';
+import { checkPrompt } from '../../lib/prefix/prompt';
+import { schemesOf } from '../../lib/prefix/scheme';
 import { filled, labels, tinyCache, write } from '../support/counting';
 import { describeBackends } from '../support/devices';
 import { expectError, expectRejection } from '../support/errors';
@@ -111,6 +115,7 @@ describeBackends('PrefixCache', (open) => {
     expect(prefixes.stats()).toMatchObject({
       hits: 99,
       misses: 1,
+      tokensQueried: 100 * 2050,
       tokensReused: 99 * 2048,
       bytes,
       entries: 101,
@@ -177,6 +182,63 @@ describeBackends('PrefixCache', (open) => {
     expect([await prefixes.restore(first, BigInt64Array.of(5n, 6n)), first.offset]).toEqual([0, 0]);
   });
 
+  test.each(Object.keys(MODELS))('it keeps one row of a batch: %s', async (name) => {
+    const device = open({ pageTokens: 4 });
+    using prefixes = prefixesOn(device);
+    using batch = new ModelCache(MODELS[name][0](device));
+    const prompts = [range(0, 20), range(100, 105), range(200, 213)];
+    for (const tokens of prompts) {
+      using row = batch.makeEmptyBatch();
+      write(row, tokens);
+      batch.mergeRows([row]);
+    }
+    await expectRejection(
+      prefixes.insert(batch, prompts[0], { row: 3 }),
+      'ERR_OUT_OF_RANGE',
+      /row/,
+    );
+    await expectRejection(prefixes.insert(batch, prompts[1], { row: 2 }), 'ERR_SHAPE_MISMATCH');
+    for (const row of [1, 2]) {
+      await prefixes.insert(batch, prompts[row], { row });
+      using restored = batch.makeEmptyBatch();
+      using expected = batch.extractRow(row);
+      expect(await prefixes.restore(restored, [...prompts[row], 0])).toBe(prompts[row].length);
+      expect(contentsOf(restored)).toEqual(contentsOf(expected));
+    }
+  });
+
+  test('an insert with no room for its copy does not evict the beginning of its own prompt', async () => {
+    const device = open({ memoryLimit: 2 ** 22 });
+    using prefixes = prefixesOn(device);
+    using cache = tinyCache(device, { contiguous: true, maxTokens: 4096 });
+    write(cache, range(0, 2048));
+    await prefixes.insert(cache, range(0, 2048));
+    write(cache, range(2048, 4096));
+    using filler = tinyCache(device);
+    filler.initialize(1, (device.memory().availableBytes - 3072 * 8) / 8);
+    await expectRejection(prefixes.insert(cache, range(0, 4096)), 'ERR_OUT_OF_MEMORY');
+    expect(prefixes.stats().evictions).toBe(0);
+    expect(await prefixes.restore(cache, range(0, 4096))).toBe(2048);
+  });
+
+  test('state that starts past what is known of its prompt is refused', () => {
+    const device = open();
+    using cache = filled(device, 100);
+    const stack = stackOf(cache);
+    const [scheme] = schemesOf(stack);
+    const chain = new Chain(scheme, checkPrompt('test', range(0, 100), {}));
+    const ends = [
+      [0, 30],
+      [31, 100],
+      [30, 100],
+    ].map(([start, end]) => {
+      chain.add(scheme.capture(stack, 0, start, end));
+      return chain.reusable;
+    });
+    chain.release();
+    expect(ends).toEqual([30, 30, 100]);
+  });
+
   test('bad calls are rejected, and change nothing', async () => {
     const device = open();
     const prefixes = prefixesOn(device);
@@ -190,6 +252,7 @@ describeBackends('PrefixCache', (open) => {
       /extractRow/,
     );
     await expectRejection(prefixes.restore(cache, [1, -2]), 'ERR_INVALID_ARGUMENT', /tokens\[1\]/);
+    await expectRejection(prefixes.match(cache, Array(2 ** 32 - 1)), 'ERR_OUT_OF_RANGE', /2\^26/);
     await expectRejection(prefixes.restore(cache, 'text'), 'ERR_INVALID_ARGUMENT', /tokens/);
     await expectRejection(
       prefixes.restore(cache, [1], { salt: 1 }),

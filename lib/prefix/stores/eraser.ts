@@ -37,7 +37,8 @@ export async function erase(
       ...chunks.flatMap((chunk) => place.chunkParts(chunk)),
       ...checkpoints.flatMap((ending) => place.checkpointParts(ending)),
     ];
-    await connection.delete(parts.map(({ key }) => key));
+    // Its own chunk goes even if it seems absent, so that a store which is partly down says so.
+    await connection.delete([...new Set([...parts.map(({ key }) => key), place.chunkKey(own)])]);
     if (doomed.length > 0) {
       await writeBranches(
         connection,

@@ -28,7 +28,7 @@ export class WriteQueue implements Reclaimer {
     return this.jobs.size;
   }
 
-  /** Takes over the job's chain. Older jobs give way if the queue is full. */
+  /** Takes over the job. Older jobs give way if the queue is full. */
   add(job: Job): void {
     const { reclaimers, options } = this.context.pool;
     const isFull = (): boolean =>

@@ -89,7 +89,7 @@ export class StoreTier {
     if (reader) this.inBackground(reader.touch());
   }
 
-  /** Takes over a chain, and writes it in the background. */
+  /** Writes a chain in the background. It stays the caller's. */
   save(chain: Chain): void {
     this.queue.add(new Job(chain));
   }

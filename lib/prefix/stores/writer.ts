@@ -4,7 +4,7 @@ import type { Image } from '../../sequence/image';
 import { download, type PlaneRange, releaseAll } from '../../sequence/transfer';
 import { MetalKVError } from '../../util/errors';
 import { forEachOverlapped, pacer } from '../../util/io/pacing';
-import type { Chain } from '../chain';
+import { Chain } from '../chain';
 import { Addresses, keysOf, lastChunkOf, type Part } from './address';
 import { addBranch } from './branches';
 import type { Connection } from './connection';
@@ -17,12 +17,15 @@ const ENTRY_OVERHEAD = 4096;
 
 /** A prompt's state that is to be written. */
 export class Job {
+  readonly chain: Chain;
   readonly bytes: number;
   released = false;
 
-  /** Takes over the chain. */
-  constructor(readonly chain: Chain) {
-    this.bytes = chain.bytes;
+  /** Takes its own share of all that `source` has. */
+  constructor(source: Chain) {
+    this.chain = new Chain(source.scheme, source.prompt);
+    this.chain.absorb(source, source.end);
+    this.bytes = this.chain.bytes;
   }
 
   /** Holds the pages that it reads, as the job may be dropped while the device is awaited. */
