@@ -1,23 +1,51 @@
-// What every file format does with a cache: captures its rows to save them, and builds it anew.
+// What a cache or a file holds, in terms that need no device. Every format can be read as `Contents`
+// and written from them, so saving, loading and converting are all one thing.
 
 import { type Cache, stackOf } from '../caches/cache';
 import { HiddenCache } from '../caches/hidden-cache';
 import { KVCache } from '../caches/kv-cache';
-import type { LayerCache } from '../caches/layer-cache';
+import { DESCRIPTION, type LayerCache, layerOf } from '../caches/layer-cache';
 import { MLACache } from '../caches/mla-cache';
 import { ModelCache } from '../caches/model-cache';
 import { RecurrentCache } from '../caches/recurrent-cache';
 import type { Device } from '../device/device';
 import { assertLive } from '../device/handle';
 import type { Range } from '../memory/page';
+import { checkWidths, type Description } from '../models/description';
+import { describeHidden } from '../models/hidden';
+import { describeKV } from '../models/kv';
+import { describeMLA } from '../models/mla';
+import { describeRecurrent } from '../models/recurrent';
 import type { Fill } from '../sequence/row';
 import type { LayerSpec } from '../sequence/spec';
+import {
+  bytesOfRange,
+  download,
+  type Parcel,
+  parcelsOf,
+  type PlaneRange,
+  planeRangesOf,
+  releaseAll,
+  upload,
+} from '../sequence/transfer';
 import { expected } from '../util/errors';
+import type { InputFile } from '../util/io/file';
+import { rotatingBuffers } from '../util/io/pacing';
 
 /** The names that files give to the kinds of layer. */
 export const KINDS = { kv: KVCache, mla: MLACache, hidden: HiddenCache, recurrent: RecurrentCache };
 
 export type Kind = keyof typeof KINDS;
+
+const DESCRIBERS: Record<Kind, (options: unknown) => Description> = {
+  kv: describeKV,
+  mla: describeMLA,
+  hidden: describeHidden,
+  recurrent: describeRecurrent,
+};
+
+/** Small enough to stay in the processor's cache while it is put in order. */
+const PARCEL_BYTES = 2 ** 20;
 
 /** How deep models may lie within models, in a file. */
 export const MAX_DEPTH = 16;
@@ -34,15 +62,35 @@ export interface Blueprint {
   readonly options: object;
 }
 
+/** A layer, and how far each of its rows is filled. */
+export interface LayerContents extends Blueprint, Description {
+  /** The most tokens that a row may have, if there is a bound. */
+  readonly bound?: number;
+  readonly fills: readonly Fill[];
+}
+
+export interface Contents {
+  readonly layers: Tree<LayerContents>;
+  /** Fills `target` with the ranges' tokens, as pages store them. Calls may overlap as in `overlapped`. */
+  read(ranges: readonly PlaneRange[], target: Uint8Array): Promise<void>;
+}
+
+/** Checks a layer's options as its constructor does. */
+export function describe({ kind, options }: Blueprint): Blueprint & Description {
+  const description = DESCRIBERS[kind](options);
+  checkWidths(description.spec);
+  return { kind, ...description };
+}
+
 export function heldBy(spec: LayerSpec, { length, oldest }: Fill): Range[] {
   return spec.retention.sinksAnd(oldest, length);
 }
 
-export function kindOf(layer: LayerCache): Kind {
+function kindOf(layer: LayerCache): Kind {
   return (Object.keys(KINDS) as Kind[]).find((kind) => layer instanceof KINDS[kind]) as Kind;
 }
 
-export function treeOf(cache: Cache, depth = 0): Tree<LayerCache> {
+function treeOf(cache: Cache, depth = 0): Tree<LayerCache> {
   if (!(cache instanceof ModelCache)) return cache as LayerCache;
   checkDepth(depth);
   return (cache as ModelCache).layers.map((layer) => treeOf(layer, depth + 1));
@@ -79,15 +127,92 @@ export function checkLayerCount(count: number): void {
   throw expected('the number of layers', `at most ${MAX_LAYERS}`, count, 'ERR_OUT_OF_RANGE');
 }
 
-export function planeCount(cache: Cache): number {
-  return stackOf(cache).layers.reduce((sum, { spec }) => sum + spec.planes.length, 0);
+/** Every range that there is to read, layer by layer. */
+function heldRanges({ layers }: Contents): PlaneRange[] {
+  return leavesOf(layers).flatMap(({ spec, fills }, layer) => {
+    const held = fills.map((fill) => heldBy(spec, fill));
+    return planeRangesOf(spec, layer, held);
+  });
 }
 
-/** Throws unless a file can hold the cache as it is now. */
-export function assertSavable(cache: Cache): void {
-  stackOf(cache).assertAligned('save');
-  checkLayerCount(stackOf(cache).layers.length);
-  checkRowCount(planeCount(cache), cache.batchSize);
+/** Each range, with the part of `bytes` that is its own. */
+export function* partsOf(
+  ranges: readonly PlaneRange[],
+  bytes: Uint8Array,
+): Generator<[PlaneRange, Uint8Array]> {
+  let offset = 0;
+  for (const range of ranges)
+    yield [range, bytes.subarray(offset, (offset += bytesOfRange(range)))];
+}
+
+export interface Watch {
+  /** Stops the reads. */
+  readonly signal?: AbortSignal;
+  /** Told what part of the contents has been read. */
+  readonly onProgress?: (fraction: number) => void;
+  /** Where the contents lie. Engines save over a file in place, and a read then fails. */
+  readonly file?: InputFile;
+}
+
+export function watched(contents: Contents, { signal, onProgress, file }: Watch): Contents {
+  let total: number | undefined;
+  let done = 0;
+  return {
+    layers: contents.layers,
+    async read(ranges, target) {
+      signal?.throwIfAborted();
+      await contents.read(ranges, target);
+      await file?.requireUnchanged();
+      if (!onProgress) return;
+      total ??= heldRanges(contents).reduce((sum, range) => sum + bytesOfRange(range), 0);
+      // mlx-lm's files have some tokens twice.
+      onProgress(Math.min(1, (done += target.length) / total));
+    },
+  };
+}
+
+/** Keeps what the cache holds at the moment of the call, for as long as `use` runs. */
+export async function withContentsOf(
+  cache: Cache,
+  use: (contents: Contents) => Promise<void>,
+): Promise<void> {
+  const stack = stackOf(cache);
+  const { context } = stack;
+  stack.assertAligned('save');
+  checkLayerCount(stack.layers.length);
+  checkRowCount(stack.layers.flatMap(({ spec }) => spec.planes).length, cache.batchSize);
+  const layers = mapTree(treeOf(cache), (leaf): LayerContents => {
+    const { bound, rows } = layerOf(leaf);
+    return {
+      kind: kindOf(leaf),
+      ...leaf[DESCRIPTION],
+      bound: bound === Infinity ? undefined : bound,
+      fills: rows.map(({ length, oldest }) => ({ length, oldest })),
+    };
+  });
+  const images = stack.captureHeld();
+  try {
+    await use({ layers, read: (ranges, target) => download(context, images, ranges, target) });
+  } finally {
+    releaseAll(context, images);
+  }
+}
+
+/** A new cache that holds the contents. It gives all or nothing. */
+export async function cacheOf(device: Device, contents: Contents): Promise<Cache> {
+  const cache = construct(device, contents.layers);
+  const { context, layers } = stackOf(cache);
+  const allocate = rotatingBuffers();
+  const read = async ({ ranges, bytes }: Parcel): Promise<Uint8Array> => {
+    const target = allocate(bytes);
+    await contents.read(ranges, target);
+    return target;
+  };
+  const fills = leavesOf(contents.layers).map(({ fills }) => fills);
+  await populate(cache, fills, async () => {
+    await upload(context, layers, parcelsOf(heldRanges(contents), PARCEL_BYTES), read, () => {});
+  });
+  return cache;
 }
 
 /** An empty cache, which holds no memory. */

@@ -1,19 +1,13 @@
 // The tensors of a cache file: the header's checksum, each plane of each layer, their checksums.
 
+import { isDeepStrictEqual } from 'node:util';
 import { crc32 } from 'node:zlib';
 import { isQuantized } from '../../device/dtype';
 import { countPositions } from '../../memory/page';
-import type { Fill } from '../../sequence/row';
-import type { LayerSpec } from '../../sequence/spec';
-import {
-  type Parcel,
-  parcelsOf,
-  bytesOfRange,
-  type PlaneRange,
-  planeRangesOf,
-} from '../../sequence/transfer';
-import { heldBy } from '../contents';
-import { ELEMENT_TYPE_OF, type TensorShape } from '../safetensors';
+import { type Parcel, parcelsOf, type PlaneRange, planeRangesOf } from '../../sequence/transfer';
+import { expected } from '../../util/errors';
+import { heldBy, type LayerContents, partsOf } from '../contents';
+import { ELEMENT_TYPE_OF, type Header, type TensorShape } from '../safetensors';
 import { refusal, type Source } from '../source';
 
 /** Small enough to stay in the processor's cache between the copy and the checksum. */
@@ -26,9 +20,9 @@ export class Layout {
   private readonly ranges: PlaneRange[][] = [];
   private readonly firstPlanes: number[] = [];
 
-  constructor(specs: readonly LayerSpec[], fills: readonly (readonly Fill[])[]) {
-    specs.forEach((spec, layer) => {
-      const held = fills[layer].map((fill) => heldBy(spec, fill));
+  constructor(layers: readonly LayerContents[]) {
+    layers.forEach(({ spec, fills }, layer) => {
+      const held = fills.map((fill) => heldBy(spec, fill));
       const tokens = countPositions(held.flat());
       this.ranges.push(planeRangesOf(spec, layer, held));
       this.firstPlanes.push(this.planes.length);
@@ -51,6 +45,16 @@ export class Layout {
     ];
   }
 
+  /** Throws unless the header lists exactly these tensors. */
+  checkTensors(header: Header): void {
+    const wanted = this.tensors;
+    for (let i = 0; i < Math.max(wanted.length, header.tensors.length); i++) {
+      const { name, dtype, shape } = header.tensors.at(i) ?? {};
+      if (isDeepStrictEqual({ name, dtype, shape }, wanted[i])) continue;
+      throw expected(`tensor ${i}`, JSON.stringify(wanted[i] ?? 'nothing'), { name, dtype, shape });
+    }
+  }
+
   parcels(): Generator<Parcel> {
     return parcelsOf(this.ranges.flat(), BATCH_BYTES);
   }
@@ -62,12 +66,9 @@ export class Layout {
 
   /** Carries each plane's running checksum over a parcel. */
   accumulate(checksums: Uint32Array, { ranges }: Parcel, bytes: Uint8Array): void {
-    let offset = 0;
-    for (const range of ranges) {
+    for (const [range, part] of partsOf(ranges, bytes)) {
       const index = this.indexOf(range);
-      const end = offset + bytesOfRange(range);
-      checksums[index] = crc32(bytes.subarray(offset, end), checksums[index]);
-      offset = end;
+      checksums[index] = crc32(part, checksums[index]);
     }
   }
 }

@@ -1,17 +1,15 @@
-import { isDeepStrictEqual } from 'node:util';
 import { type Cache, stackOf } from '../../caches/cache';
 import { contextOf, type Device } from '../../device/device';
 import type { Layer } from '../../sequence/layer';
-import type { Fill } from '../../sequence/row';
 import { type Parcel, upload } from '../../sequence/transfer';
 import * as check from '../../util/check';
 import { expected } from '../../util/errors';
 import { filePath, withInputFile } from '../../util/io/file';
 import { rotatingBuffers } from '../../util/io/pacing';
 import { isReadable } from '../../util/io/stream';
-import { checkRowCount, construct, leavesOf, planeCount, populate } from '../contents';
+import { construct, type LayerContents, leavesOf, populate } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
-import { type Header, readHeader, type TensorShape } from '../safetensors';
+import { readHeader } from '../safetensors';
 import {
   checkingHeader,
   fileSource,
@@ -21,7 +19,7 @@ import {
   streamSource,
 } from '../source';
 import { Layout, verifyChecksums } from './layout';
-import { type LayerRecord, readManifest } from './manifest';
+import { layersOf, readManifest } from './manifest';
 
 /**
  * Loads what `saveCache` wrote, on any backend, as a new cache of the same class and options. It
@@ -54,17 +52,15 @@ export async function loadCache(
 
 async function load(device: Device, source: Source, signal?: AbortSignal): Promise<LoadedCache> {
   const header = await readHeader(source);
-  const { lengths, layers, metadata } = await readManifest(source, header);
+  const manifest = await readManifest(source, header);
   const { cache, fills, layout } = checkingHeader(source, () => {
+    const layers = layersOf(manifest);
+    const leaves = leavesOf(layers);
     const cache = construct(device, layers);
-    checkRowCount(planeCount(cache), lengths.length);
-    const fills = leavesOf(layers).map((record, i) =>
-      applyRecord(stackOf(cache).layers[i], record, lengths),
-    );
-    const specs = stackOf(cache).layers.map(({ spec }) => spec);
-    const layout = new Layout(specs, fills);
-    checkTensors(header, layout.tensors);
-    return { cache, fills, layout };
+    stackOf(cache).layers.forEach((layer, i) => applyBound(layer, leaves[i]));
+    const layout = new Layout(leaves);
+    layout.checkTensors(header);
+    return { cache, fills: leaves.map(({ fills }) => fills), layout };
   });
   await populate(cache, fills, async () => {
     // Nothing is evicted for a file that cannot fit.
@@ -75,35 +71,17 @@ async function load(device: Device, source: Source, signal?: AbortSignal): Promi
     );
     await readLayers(source, cache, layout, signal);
   });
-  return { cache, metadata };
+  return { cache, metadata: manifest.metadata };
 }
 
-/** Sets the layer's bound, and gives the fills of its rows. */
-function applyRecord(layer: Layer, record: LayerRecord, lengths: readonly number[]): Fill[] {
-  const { spec } = layer;
-  if (record.bound) layer.limit(check.integer('bound', record.bound, 1, spec.maxTokens));
-  const isWindow = spec.retention.kind === 'window';
-  if (record.oldest?.length !== (isWindow ? lengths.length : undefined)) {
-    throw expected('oldest', isWindow ? 'a position for each row' : 'nothing', record.oldest);
-  }
-  return lengths.map((length, row) => {
+/** Sets the layer's bound, and checks that its rows fit. */
+function applyBound(layer: Layer, { bound, fills }: LayerContents): void {
+  if (bound) layer.limit(bound);
+  for (const { length } of fills) {
     layer.assertFits(length);
     if (length > 0 && layer.lacksBound) {
-      throw expected('the bound of a contiguous layer', 'an integer', record.bound);
+      throw expected('the bound of a contiguous layer', 'an integer', bound);
     }
-    const least = spec.retention.oldestAt(length);
-    return {
-      length,
-      oldest: check.integer('oldest', record.oldest?.[row] ?? least, least, length),
-    };
-  });
-}
-
-function checkTensors(header: Header, wanted: readonly TensorShape[]): void {
-  for (let i = 0; i < Math.max(wanted.length, header.tensors.length); i++) {
-    const { name, dtype, shape } = header.tensors.at(i) ?? {};
-    if (isDeepStrictEqual({ name, dtype, shape }, wanted[i])) continue;
-    throw expected(`tensor ${i}`, JSON.stringify(wanted[i] ?? 'nothing'), { name, dtype, shape });
   }
 }
 

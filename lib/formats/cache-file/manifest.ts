@@ -1,23 +1,25 @@
 // What a cache file says about its cache, in the metadata of its header. See docs/formats.md.
 
 import { crc32 } from 'node:zlib';
-import type { Cache } from '../../caches/cache';
-import { DESCRIPTION, layerOf } from '../../caches/layer-cache';
 import { MAX_POSITION } from '../../device/dtype';
 import { MAX_BATCH } from '../../sequence/layer';
+import type { Fill } from '../../sequence/row';
+import type { LayerSpec } from '../../sequence/spec';
 import * as check from '../../util/check';
 import { expected, show } from '../../util/errors';
 import {
   type Blueprint,
   checkDepth,
   checkLayerCount,
+  checkRowCount,
+  type Contents,
+  describe,
   type Kind,
-  kindOf,
   KINDS,
+  type LayerContents,
   leavesOf,
   mapTree,
   type Tree,
-  treeOf,
 } from '../contents';
 import { layoutOf } from '../mlx/layout';
 import { metadataUnder } from '../options';
@@ -43,21 +45,43 @@ export interface Manifest {
   readonly layers: Tree<LayerRecord>;
 }
 
-export function manifestEntries(cache: Cache): [string, string][] {
-  const layers = mapTree(treeOf(cache), (leaf): LayerRecord => {
-    const { spec, bound, rows } = layerOf(leaf);
-    return {
-      kind: kindOf(leaf),
-      options: leaf[DESCRIPTION].options,
-      bound: bound === Infinity ? undefined : bound,
-      oldest: spec.retention.kind === 'window' ? rows.map((row) => row.oldest) : undefined,
-    };
+export function manifestEntries(contents: Contents): [string, string][] {
+  const layers = mapTree(contents.layers, ({ kind, options, bound, spec, fills }): LayerRecord => {
+    const oldest = spec.retention.kind === 'window' ? fills.map((fill) => fill.oldest) : undefined;
+    return { kind, options, bound, oldest };
   });
-  const manifest: Manifest = { lengths: cache.rowOffsets, layers };
+  const lengths = leavesOf(contents.layers)[0].fills.map(({ length }) => length);
+  const manifest: Manifest = { lengths, layers };
   return [
     [VERSION_KEY, String(VERSION)],
     [MANIFEST_KEY, JSON.stringify(manifest)],
   ];
+}
+
+/** The layers that a manifest describes. It checks their options, and what each row holds. */
+export function layersOf({ layers, lengths }: Manifest): Tree<LayerContents> {
+  let planes = 0;
+  return mapTree(layers, (record): LayerContents => {
+    const layer = describe(record);
+    checkRowCount((planes += layer.spec.planes.length), lengths.length);
+    const bound = record.bound && check.integer('bound', record.bound, 1, layer.spec.maxTokens);
+    return { ...layer, bound, fills: fillsOf(layer.spec, record, lengths) };
+  });
+}
+
+function fillsOf(
+  { retention }: LayerSpec,
+  { oldest }: LayerRecord,
+  lengths: readonly number[],
+): Fill[] {
+  const isWindow = retention.kind === 'window';
+  if (oldest?.length !== (isWindow ? lengths.length : undefined)) {
+    throw expected('oldest', isWindow ? 'a position for each row' : 'nothing', oldest);
+  }
+  return lengths.map((length, row) => {
+    const least = retention.oldestAt(length);
+    return { length, oldest: check.integer('oldest', oldest?.[row] ?? least, least, length) };
+  });
 }
 
 export function isCacheFile({ metadata }: Header): boolean {

@@ -1,13 +1,12 @@
 import type { FileHandle } from 'node:fs/promises';
 import { crc32 } from 'node:zlib';
-import { type Cache, checkCache, stackOf } from '../../caches/cache';
-import { download, releaseAll } from '../../sequence/transfer';
+import { type Cache, checkCache } from '../../caches/cache';
 import * as check from '../../util/check';
 import { filePath, writeFully } from '../../util/io/file';
 import { pacer, rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
 import { isWritable, writeStream } from '../../util/io/stream';
-import { assertSavable } from '../contents';
+import { type Contents, leavesOf, watched, withContentsOf } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import { makeHeader } from '../safetensors';
 import { Layout } from './layout';
@@ -28,50 +27,59 @@ export async function saveCache(
   destination: string | URL | NodeJS.WritableStream,
   options?: SaveOptions,
 ): Promise<void> {
-  const stack = stackOf(checkCache('cache', cache));
-  const { context, layers } = stack;
+  checkCache('cache', cache);
   const target = isWritable(destination) ? destination : filePath('destination', destination);
   const given = check.options('options', options, ['metadata', 'signal']);
-  const metadata = checkMetadata(given.metadata, USER_PREFIX);
   const signal = check.signal(given.signal);
-  assertSavable(cache);
+  await withContentsOf(cache, async (captured) => {
+    const contents = watched(captured, { signal });
+    if (typeof target === 'string') {
+      return publishFile(target, cacheFileWriter(contents, given.metadata), { signal });
+    }
+    // A stream may keep what it is given, so each of its parts needs memory of its own.
+    const parts = filePartsOf(contents, given.metadata, (bytes) => Buffer.allocUnsafeSlow(bytes));
+    await writeStream(target, parts, signal).finally(() => finish(parts));
+  });
+}
 
-  const layout = new Layout(
-    layers.map(({ spec }) => spec),
-    layers.map(({ rows }) => rows),
-  );
-  const header = makeHeader(new Map([...manifestEntries(cache), ...metadata]), layout.tensors);
-  const images = stack.captureHeld();
+/** @internal Checks the metadata. The function it gives fills an empty file. */
+export function cacheFileWriter(
+  contents: Contents,
+  metadata: unknown,
+): (file: FileHandle) => Promise<void> {
+  const parts = filePartsOf(contents, metadata, rotatingBuffers(2));
+  return (file) => writeOverlapped(file, parts).finally(() => finish(parts));
+}
 
-  async function* contents(allocate: (bytes: number) => Buffer): AsyncGenerator<Uint8Array> {
+/** Makes the header at once, so that its faults show before anything is written. */
+function filePartsOf(
+  contents: Contents,
+  metadata: unknown,
+  allocate: (bytes: number) => Buffer,
+): AsyncGenerator<Uint8Array> {
+  const layout = new Layout(leavesOf(contents.layers));
+  const entries = [...manifestEntries(contents), ...checkMetadata(metadata, USER_PREFIX)];
+  const header = makeHeader(new Map(entries), layout.tensors);
+
+  async function* parts(): AsyncGenerator<Uint8Array> {
     const pause = pacer();
     const checksums = new Uint32Array(layout.planes.length);
     yield Buffer.concat([header.bytes, Buffer.from(Uint32Array.of(crc32(header.bytes)).buffer)]);
     for (const parcel of layout.parcels()) {
       await pause();
-      signal?.throwIfAborted();
       const bytes = allocate(parcel.bytes);
-      await download(context, images, parcel.ranges, bytes);
+      await contents.read(parcel.ranges, bytes);
       layout.accumulate(checksums, parcel, bytes);
       yield bytes;
     }
     yield Buffer.from(checksums.buffer);
   }
+  return parts();
+}
 
-  // A stream may keep what it is given, so each of its parts needs memory of its own.
-  const parts = contents(
-    typeof target === 'string' ? rotatingBuffers(2) : (bytes) => Buffer.allocUnsafeSlow(bytes),
-  );
-  try {
-    if (typeof target === 'string') {
-      await publishFile(target, (file) => writeOverlapped(file, parts), { signal });
-    } else {
-      await writeStream(target, parts, signal);
-    }
-  } finally {
-    await parts.return(undefined); // It may still be reading the pages.
-    releaseAll(context, images);
-  }
+/** After a failed write, a part may still be reading the contents. This waits for it. */
+async function finish(parts: AsyncGenerator<Uint8Array>): Promise<void> {
+  await parts.return(undefined);
 }
 
 /** Writes each part while the next is being made. */

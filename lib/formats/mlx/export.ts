@@ -1,15 +1,12 @@
 // The layer of mlx-lm that holds what a layer of ours does.
 
-import { type LayerCache, layerOf } from '../../caches/layer-cache';
-import { MLACache } from '../../caches/mla-cache';
-import { RecurrentCache } from '../../caches/recurrent-cache';
 import { type FloatType, isQuantized, type Plane } from '../../device/dtype';
 import { countPositions } from '../../memory/page';
-import type { Layer } from '../../sequence/layer';
+import type { RecurrentCacheOptions } from '../../models/recurrent';
 import type { Fill } from '../../sequence/row';
 import type { LayerSpec } from '../../sequence/spec';
 import { expected, MetalKVError } from '../../util/errors';
-import type { Tree } from '../contents';
+import type { LayerContents, Tree } from '../contents';
 import { ELEMENT_TYPE_OF } from '../safetensors';
 import type { Document } from './document';
 import {
@@ -23,7 +20,7 @@ import type { PlacedRow } from './rows';
 
 /** Tensors that one plane of a layer fills. */
 export interface Output {
-  readonly layer: Layer;
+  readonly layer: LayerContents;
   readonly plane: number;
   readonly tensors: readonly string[];
   readonly rows: readonly PlacedRow[];
@@ -46,47 +43,46 @@ export class Exporter {
     private readonly chunked: boolean,
   ) {}
 
-  add(node: Tree<LayerCache>, place: Place): void {
+  add(node: Tree<LayerContents>, place: Place): void {
     if (Array.isArray(node)) {
       this.document.addClass(place, 'CacheList');
       node.forEach((member, i) => this.add(member, place.child(i)));
-    } else if (node instanceof RecurrentCache) {
+    } else if (node.kind === 'recurrent') {
       this.addStates(node, place);
-    } else if (node instanceof MLACache && node.dsa) {
+    } else if (node.spec.planes.some(({ name }) => name === 'dsa')) {
       // As mlx-lm's sparse attention has it: the indexer is a second cache.
       this.document.addClass(place, 'CacheList');
       this.addAttention(node, place.child(0), [0, 1]);
       this.addAttention(node, place.child(1), this.document.layout === '0.31' ? [2] : [2, 2]);
     } else {
-      this.addAttention(node, place, [...layerOf(node).spec.planes.keys()]);
+      this.addAttention(node, place, [...node.spec.planes.keys()]);
     }
   }
 
-  private addStates(from: RecurrentCache, place: Place): void {
+  private addStates(from: LayerContents, place: Place): void {
     const { document } = this;
     const rows = fillsOf(from).map(({ length, oldest }) => {
       const runs = length > 0 ? [{ start: length - 1, end: length, slot: 0 }] : [];
       return { length, oldest, runs };
     });
     document.addClass(place, 'ArraysCache');
-    layerOf(from).spec.planes.forEach(({ dtype }, plane) => {
+    from.spec.planes.forEach(({ dtype }, plane) => {
       const name = document.layout === '0.31' ? place.item(plane) : place.item(0, plane);
-      const shape = [rows.length, ...from.shapes[plane]];
+      const shape = [rows.length, ...(from.options as RecurrentCacheOptions).shapes[plane]];
       document.addTensor(name, ELEMENT_TYPE_OF[dtype as FloatType], shape);
-      this.outputs.push({ layer: layerOf(from), plane, tensors: [name], rows });
+      this.outputs.push({ layer: from, plane, tensors: [name], rows });
     });
     document.addNoFields(place);
   }
 
   /** `planes` are those of its keys and values. Values that it lacks have no width. */
-  private addAttention(from: LayerCache, place: Place, planes: readonly number[]): void {
+  private addAttention(from: LayerContents, place: Place, planes: readonly number[]): void {
     const { document } = this;
     const { className, fields, slots, rows } = this.arrange(from, place);
     document.addClass(place, className);
     for (const index of [0, 1]) {
       const plane = planes.at(index);
-      const { dtype, heads, dim, groupSize, scaleDtype } =
-        layerOf(from).spec.planes[plane ?? planes[0]];
+      const { dtype, heads, dim, groupSize, scaleDtype } = from.spec.planes[plane ?? planes[0]];
       const tensors = place.plane(index, isQuantized(dtype));
       const shape = (size: number): number[] => [rows.length, heads, slots, size];
       if (isQuantized(dtype)) {
@@ -102,7 +98,7 @@ export class Exporter {
           shape(plane === undefined ? 0 : dim),
         );
       }
-      if (plane !== undefined) this.outputs.push({ layer: layerOf(from), plane, tensors, rows });
+      if (plane !== undefined) this.outputs.push({ layer: from, plane, tensors, rows });
     }
     if (ATTENTION_CLASSES[className].batched) {
       const lengths = rows.map(({ length }) => length);
@@ -113,15 +109,15 @@ export class Exporter {
     document.addFields(place, className, fields);
   }
 
-  private arrange(from: LayerCache, place: Place): Arrangement {
-    const { spec } = layerOf(from);
+  private arrange(from: LayerContents, place: Place): Arrangement {
+    const { spec } = from;
     const { retention, planes } = spec;
     const { window, sinks } = retention;
     const fills = fillsOf(from);
     const refuse = (what: string): MetalKVError =>
       new MetalKVError(
         'ERR_UNSUPPORTED',
-        `Cannot save layer ${place.label} (${from.signature()}): mlx-lm has no class for ${what}`,
+        `Cannot save layer ${place.label} (${spec.signature}): mlx-lm has no class for ${what}`,
       );
     if (planes[0].heads > MAX_HEADS) {
       const name = `the heads of layer ${place.label}`;
@@ -164,10 +160,8 @@ export class Exporter {
 const bitsOf = (dtype: Plane['dtype']): number => (dtype === 'q4' ? 4 : 8);
 
 /** A cache with no rows is written as one empty row. */
-function fillsOf(cache: LayerCache): Fill[] {
-  const { rows } = layerOf(cache);
-  if (rows.length === 0) return [{ length: 0, oldest: 0 }];
-  return rows.map(({ length, oldest }) => ({ length, oldest }));
+function fillsOf({ fills }: LayerContents): readonly Fill[] {
+  return fills.length === 0 ? [{ length: 0, oldest: 0 }] : fills;
 }
 
 function classOf(

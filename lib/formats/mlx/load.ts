@@ -1,17 +1,23 @@
-import { stackOf } from '../../caches/cache';
 import type { ModelCache } from '../../caches/model-cache';
 import { contextOf, type Device } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
-import type { LayerSpec } from '../../sequence/spec';
-import { upload } from '../../sequence/transfer';
+import type { PlaneRange } from '../../sequence/transfer';
 import * as check from '../../util/check';
 import { filePath, type InputFile, withInputFile } from '../../util/io/file';
 import { forEachOverlapped, rotatingBuffers } from '../../util/io/pacing';
-import { construct, heldBy, leavesOf, populate } from '../contents';
+import {
+  cacheOf,
+  type Contents,
+  describe,
+  type LayerContents,
+  leavesOf,
+  mapTree,
+  watched,
+} from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { checkingHeader, fileSource } from '../source';
-import { readPlan } from './plan';
-import { clipRun, type PlacedRow } from './rows';
+import { type PlannedLayer, readPlan } from './plan';
+import { clipRun } from './rows';
 import { type FileParcel, fileParcelsOf, weave } from './tokens';
 
 /** The options of `loadMlxPromptCache`. */
@@ -34,63 +40,66 @@ export async function loadMlxPromptCache(
   path: string | URL,
   options?: MlxLoadOptions,
 ): Promise<LoadedCache<ModelCache>> {
-  const context = contextOf(device);
+  contextOf(device);
   const given = check.options('options', options, ['offset', 'signal']);
   const offset =
     given.offset === undefined ? undefined : check.integer('offset', given.offset, 0, MAX_POSITION);
   const signal = check.signal(given.signal);
 
   return withInputFile(filePath('path', path), async (file) => {
-    const { layers, metadata } = await readPlan(file, offset);
-    const cache = checkingHeader(fileSource(file), () => construct(device, layers));
-    const leaves = stackOf(cache).layers;
-    const planned = leavesOf(layers);
-    const rows = planned.map((layer, i) => layer.rows.map((row) => keptOf(leaves[i].spec, row)));
-
-    function* parcels(): Generator<FileParcel> {
-      for (const [layer, { spec }] of leaves.entries()) {
-        for (const [plane, format] of spec.planes.entries()) {
-          yield* fileParcelsOf(
-            { layer, plane },
-            format,
-            planned[layer].stored.planes[plane],
-            rows[layer],
-          );
-        }
-      }
-    }
-
-    await populate(cache, rows, async () => {
-      const allocate = rotatingBuffers();
-      const read = (parcel: FileParcel): Promise<Uint8Array> =>
-        readParcel(file, parcel, allocate(2 * parcel.bytes));
-      await upload(context, leaves, parcels(), read, () => signal?.throwIfAborted());
-      // There is no checksum, and mlx-lm overwrites a file in place.
-      await file.requireUnchanged();
-    });
+    const { contents, metadata } = await openMlxFile(file, offset);
+    const cache = await cacheOf(device, watched(contents, { signal, file }));
     return { cache: cache as ModelCache, metadata };
   });
 }
 
-/** A row without the positions that lie behind the window and its slack. */
-function keptOf(spec: LayerSpec, { length, oldest, runs }: PlacedRow): PlacedRow {
-  const fill = { length, oldest: Math.max(oldest, spec.retention.oldestAt(length)) };
-  const kept = heldBy(spec, fill).flatMap((range) => runs.flatMap((run) => clipRun(run, range)));
-  return { ...fill, runs: kept };
+/** @internal The caller keeps the file open while it reads the contents. */
+export async function openMlxFile(
+  file: InputFile,
+  offset?: number,
+): Promise<{ contents: Contents; metadata: Record<string, string> }> {
+  const plan = await readPlan(file, offset);
+  const layers = checkingHeader(fileSource(file), () => mapTree(plan.layers, contentsOf));
+  const planned = leavesOf(plan.layers);
+  const specs = leavesOf(layers).map(({ spec }) => spec);
+  const allocate = rotatingBuffers();
+
+  function parcelsIn(range: PlaneRange): FileParcel[] {
+    const { layer, row, plane } = range;
+    const { stored, rows } = planned[layer];
+    const runs = rows[row].runs.flatMap((run) => clipRun(run, range));
+    return [...fileParcelsOf(range, specs[layer].planes[plane], stored.planes[plane], runs)];
+  }
+
+  const read: Contents['read'] = (ranges, target) =>
+    readParcels(file, ranges.flatMap(parcelsIn), target, allocate(target.length));
+  return { contents: { layers, read }, metadata: plan.metadata };
 }
 
-/** The first half of `memory` gets the tokens, and the second the strips that they are woven of. */
-async function readParcel(
+/** Leaves out the positions that lie behind the window and its slack. */
+function contentsOf(planned: PlannedLayer): LayerContents {
+  const layer = describe(planned);
+  const fills = planned.rows.map(({ length, oldest }) => {
+    return { length, oldest: Math.max(oldest, layer.spec.retention.oldestAt(length)) };
+  });
+  return { ...layer, fills };
+}
+
+/** `target` gets the tokens, and `scratch` the strips that they are woven of. */
+async function readParcels(
   file: InputFile,
-  parcel: FileParcel,
-  memory: Buffer,
-): Promise<Uint8Array> {
-  const tokens = memory.subarray(0, parcel.bytes);
-  let used = tokens.length;
-  await forEachOverlapped(parcel.strips, async (strip) => {
-    const bytes = strip.words ? memory.subarray(used, (used += strip.bytes)) : tokens;
+  parcels: readonly FileParcel[],
+  target: Uint8Array,
+  scratch: Uint8Array,
+): Promise<void> {
+  let [filled, used] = [0, 0];
+  const reads = parcels.flatMap((parcel) => {
+    const tokens = target.subarray(filled, (filled += parcel.bytes));
+    return parcel.strips.map((strip) => ({ parcel, tokens, strip }));
+  });
+  await forEachOverlapped(reads, async ({ parcel, tokens, strip }) => {
+    const bytes = strip.words ? scratch.subarray(used, (used += strip.bytes)) : tokens;
     await file.readInto(bytes, strip.offset);
     weave(bytes, strip, parcel, tokens);
   });
-  return tokens;
 }

@@ -1,12 +1,11 @@
 import type { FileHandle } from 'node:fs/promises';
-import { type Cache, checkCache, stackOf } from '../../caches/cache';
-import { download, releaseAll } from '../../sequence/transfer';
+import { type Cache, checkCache } from '../../caches/cache';
 import * as check from '../../util/check';
 import { expected } from '../../util/errors';
 import { filePath, writeFully } from '../../util/io/file';
 import { forEachOverlapped, rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
-import { assertSavable, treeOf } from '../contents';
+import { type Contents, leavesOf, watched, withContentsOf } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import type { TensorEntry } from '../safetensors';
 import { Document } from './document';
@@ -37,23 +36,39 @@ export async function saveMlxPromptCache(
   path: string | URL,
   options?: MlxSaveOptions,
 ): Promise<void> {
-  const stack = stackOf(checkCache('cache', cache));
-  const { context, layers } = stack;
+  checkCache('cache', cache);
   const target = filePath('path', path);
   const given = check.options('options', options, ['metadata', 'signal', 'mlxLm', 'chunked']);
-  const { mlxLm = '0.32', chunked = false } = given;
-  const layout = check.oneOf('mlxLm', mlxLm, ['0.31', '0.32']);
-  const document = new Document(layout, checkNestable(given.metadata, PREFIXES[layout].user));
-  const exporter = new Exporter(document, check.boolean('chunked', chunked));
   const signal = check.signal(given.signal);
-  assertSavable(cache);
-  [treeOf(cache)].flat().forEach((layer, i) => exporter.add(layer, Place.ofLayer(layout, i)));
+  await withContentsOf(cache, (contents) =>
+    publishFile(target, mlxFileWriter(watched(contents, { signal }), given), { signal }),
+  );
+}
+
+/** @internal Throws unless mlx-lm can hold the contents. The function it gives fills an empty file. */
+export function mlxFileWriter(
+  contents: Contents,
+  { metadata, mlxLm = '0.32', chunked = false }: Partial<Record<keyof MlxSaveOptions, unknown>>,
+): (file: FileHandle) => Promise<void> {
+  const layout = check.oneOf('mlxLm', mlxLm, ['0.31', '0.32']);
+  const document = new Document(layout, checkNestable(metadata, PREFIXES[layout].user));
+  const exporter = new Exporter(document, check.boolean('chunked', chunked));
+  [contents.layers].flat().forEach((layer, i) => exporter.add(layer, Place.ofLayer(layout, i)));
   const header = document.header();
   const byName = new Map(header.tensors.map((tensor) => [tensor.name, tensor]));
   const entryOf = (name: string): TensorEntry => byName.get(name) as TensorEntry;
-  const images = stack.captureHeld();
+  const layers = leavesOf(contents.layers);
 
-  async function write(file: FileHandle): Promise<void> {
+  function* parcels(): Generator<FileParcel> {
+    for (const { layer, plane, tensors, rows } of exporter.outputs) {
+      const at = { layer: layers.indexOf(layer), plane };
+      for (const [row, { runs }] of rows.entries()) {
+        yield* fileParcelsOf({ ...at, row }, layer.spec.planes[plane], tensors.map(entryOf), runs);
+      }
+    }
+  }
+
+  return async (file) => {
     await writeFully(file, header.bytes, 0);
     // What is not written is zero: padding, the states of empty rows, and False.
     await file.truncate(header.fileBytes);
@@ -61,27 +76,12 @@ export async function saveMlxPromptCache(
       writeFully(file, bytes, entryOf(name).offset),
     );
     const allocate = rotatingBuffers(1);
-    for (const { layer, plane, tensors, rows } of exporter.outputs) {
-      const at = { layer: layers.indexOf(layer), plane };
-      for (const parcel of fileParcelsOf(
-        at,
-        layer.spec.planes[plane],
-        tensors.map(entryOf),
-        rows,
-      )) {
-        signal?.throwIfAborted();
-        const tokens = allocate(parcel.bytes);
-        await download(context, images, parcel.ranges, tokens);
-        await writeParcel(file, parcel, tokens);
-      }
+    for (const parcel of parcels()) {
+      const tokens = allocate(parcel.bytes);
+      await contents.read(parcel.ranges, tokens);
+      await writeParcel(file, parcel, tokens);
     }
-  }
-
-  try {
-    await publishFile(target, write, { signal });
-  } finally {
-    releaseAll(context, images);
-  }
+  };
 }
 
 function writeParcel(file: FileHandle, parcel: FileParcel, tokens: Uint8Array): Promise<void> {

@@ -3,7 +3,7 @@
 import { bytesOf, type Plane } from '../../device/dtype';
 import { type Parcel, parcelsOf } from '../../sequence/transfer';
 import type { TensorEntry } from '../safetensors';
-import type { PlacedRow } from './rows';
+import type { Run } from './rows';
 
 const BATCH_BYTES = 2 ** 20;
 
@@ -21,27 +21,25 @@ export interface FileParcel extends Parcel {
   readonly strips: readonly Strip[];
 }
 
-/** The parcels of one plane of a layer, by row and then by position. */
+/** The parcels of `runs`, in one row of one plane of a layer. */
 export function* fileParcelsOf(
-  at: { layer: number; plane: number },
+  at: { layer: number; row: number; plane: number },
   plane: Plane,
   tensors: readonly TensorEntry[],
-  rows: readonly PlacedRow[],
+  runs: readonly Run[],
 ): Generator<FileParcel> {
-  if (rows.every(({ runs }) => runs.length === 0)) return;
+  if (runs.length === 0) return;
   const { heads, tokenBytes } = plane;
   const shares = sharesOf(plane, tensors);
-  for (const [row, { runs }] of rows.entries()) {
-    for (const { start, end, slot } of runs) {
-      for (const batch of parcelsOf([{ ...at, row, tokenBytes, start, end }], BATCH_BYTES)) {
-        const [range] = batch.ranges;
-        const strips = shares.map(({ tensor, head, bytes, words }) => {
-          const headStart = (tensor.bytes / rows.length / heads) * (row * heads + head);
-          const offset = tensor.offset + headStart + (slot + range.start - start) * bytes;
-          return { offset, bytes: (range.end - range.start) * bytes, words };
-        });
-        yield { ...batch, strips };
-      }
+  for (const { start, end, slot } of runs) {
+    for (const batch of parcelsOf([{ ...at, tokenBytes, start, end }], BATCH_BYTES)) {
+      const [range] = batch.ranges;
+      const strips = shares.map(({ tensor, head, bytes, words }) => {
+        const headStart = (tensor.bytes / tensor.shape[0] / heads) * (at.row * heads + head);
+        const offset = tensor.offset + headStart + (slot + range.start - start) * bytes;
+        return { offset, bytes: (range.end - range.start) * bytes, words };
+      });
+      yield { ...batch, strips };
     }
   }
 }
