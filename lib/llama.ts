@@ -1,6 +1,6 @@
 /**
- * Stores a llama.cpp sequence state as an exact delta against its prefix. Needs no device, and does
- * not load the native addon.
+ * llama.cpp's sequence states: turns them into caches and back, and stores one as an exact delta
+ * against its prefix. Deltas need no device, and do not load the native addon.
  *
  * @packageDocumentation
  */
@@ -15,6 +15,13 @@ export {
   inspectStateFile,
   type ParentFile,
 } from './formats/llama/files';
+export { exportLlamaState, type LlamaExportOptions } from './formats/llama/export';
+export {
+  type ImportedLlamaState,
+  importLlamaState,
+  type LlamaImportOptions,
+  type LlamaStateOptions,
+} from './formats/llama/import';
 export type {
   DeltaInfo,
   Inspection,

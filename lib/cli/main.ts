@@ -4,6 +4,7 @@
 import { hasCode, MetalKVError } from '../util/errors';
 import { type Command, EXIT, helpFor, parseInvocation, UsageError } from './command';
 import { formatRows } from './format';
+import { print, printError } from './terminal';
 import { version } from './version';
 
 interface Entry {
@@ -25,6 +26,10 @@ const COMMANDS: Record<string, Entry> = {
   build: {
     summary: 'Compile the addon, where install scripts were skipped',
     load: () => require('./commands/build') as typeof import('./commands/build'),
+  },
+  convert: {
+    summary: 'Move a cache between llama.cpp, mlx-lm and metal-kv',
+    load: () => require('./commands/convert') as typeof import('./commands/convert'),
   },
   inspect: {
     summary: 'Describe what a file holds',
@@ -57,8 +62,8 @@ function overview(): string {
   ].join('\n\n');
 }
 
-function print(text: string): number {
-  console.log(text);
+function succeed(text: string): number {
+  print(text);
   return EXIT.ok;
 }
 
@@ -78,19 +83,19 @@ async function deferringSignals(work: (signal: AbortSignal) => Promise<number>):
 
 async function dispatch([name, ...args]: string[]): Promise<number> {
   if (name === undefined) {
-    console.error(overview());
+    printError(overview());
     return EXIT.usage;
   }
   if (name === 'help' && args.length > 0) return dispatch([args[0], '--help']);
-  if (['help', '--help', '-h'].includes(name)) return print(overview());
-  if (['--version', '-v'].includes(name)) return print(version());
+  if (['help', '--help', '-h'].includes(name)) return succeed(overview());
+  if (['--version', '-v'].includes(name)) return succeed(version());
   if (!Object.hasOwn(COMMANDS, name)) {
     throw new UsageError(`Unknown ${name.startsWith('-') ? 'option' : 'command'} '${name}'`);
   }
 
   const { command } = COMMANDS[name].load();
   const invocation = parseInvocation(command, args);
-  if (!invocation) return print(helpFor(name, command));
+  if (!invocation) return succeed(helpFor(name, command));
   const run = async (signal: AbortSignal) => command.run({ ...invocation, signal });
   return command.interruptible ? deferringSignals(run) : run(new AbortController().signal);
 }
@@ -101,18 +106,18 @@ async function main(args: string[]): Promise<number> {
   } catch (error) {
     if (error instanceof UsageError) {
       const topic = Object.hasOwn(COMMANDS, args[0]) ? `${args[0]} ` : '';
-      console.error(`metal-kv: ${error.message}\nSee 'metal-kv ${topic}--help'.`);
+      printError(`metal-kv: ${error.message}\nSee 'metal-kv ${topic}--help'.`);
       return EXIT.usage;
     }
     // Anything but our own error is a bug, and its stack is worth having.
-    console.error('metal-kv:', error instanceof MetalKVError ? error.message : error);
+    printError('metal-kv:', error instanceof MetalKVError ? error.message : error);
     return EXIT.failed;
   }
 }
 
 process.stdout.on('error', (error: Error) => {
   if (hasCode(error, 'EPIPE')) return; // The reader has seen enough, as `head` does.
-  console.error(`metal-kv: Cannot write to standard output: ${error.message}`);
+  printError(`metal-kv: Cannot write to standard output: ${error.message}`);
   process.exit(EXIT.failed);
 });
 

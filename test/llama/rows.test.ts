@@ -50,11 +50,11 @@ test.each(inOrder)('%s is written again as llama.cpp wrote it', async (name) => 
 
 describe.each([false, true])('transposed: %s', (transposed) => {
   test.each([
-    ['a few cells', 50, { layerExtBytes: 8, elementBytes: 2 }],
-    ['more than a parcel', 40_000, { layers: 1, keyBytes: 128, valueBytes: 128 }],
-  ])('%s, in any order, come out by position and can be cut', async (_, cells, shape) => {
+    ['a few cells', 50, 7, { layerExtBytes: 8 }],
+    ['more than a parcel', 40_000, 1, { layers: 1, keyBytes: 128, valueBytes: 128 }],
+  ])('%s, in any order, come out by position and can be cut', async (_, cells, stride, shape) => {
     const state = (positions) => fileState({ ...shape, transposed, streams: [positions] });
-    const shuffled = state(range(0, cells).map((cell) => (cell * 7 + 3) % cells));
+    const shuffled = state(range(0, cells).map((cell) => (cell * stride + 3) % cells));
     expectSameBytes(await rewrite(shuffled), state(range(0, cells)));
     expectSameBytes(await rewrite(shuffled, 17), state(range(0, 17)));
   });

@@ -127,3 +127,19 @@ function change(line: Buffer, positions: number[], changed: (position: number) =
     if (changed(position)) line[(cell + 1) * unitBytes - 1] ^= 1;
   }
 }
+
+const sized = (bytes: Uint8Array = words()) => [words(bytes.length, 0), bytes];
+
+/** What a server appends: checkpoints, each a number of tokens and its states, and a draft's state. */
+export function appendixOf(
+  checkpoints: [number, Uint8Array, Uint8Array?][],
+  draft?: Uint8Array,
+): Buffer {
+  const parts = checkpoints.flatMap(([tokens, model, draftModel]) => [
+    words(tokens, 0, 0, tokens - 1),
+    ...[model, draftModel, undefined].flatMap((state) => sized(state)),
+  ]);
+  if (parts.length > 0) parts.unshift(words(0x504b4353, 1, checkpoints.length));
+  if (draft) parts.push(words(0x54464453, 1), ...sized(draft), ...sized());
+  return Buffer.concat(parts);
+}

@@ -29,13 +29,19 @@ function stateRows(state: StateInfo): Row[] {
     ['Header', describeHeader(state.header)],
   ];
   if (state.cellExtBytes > 0) rows.push(['M-RoPE', `${formatBytes(state.cellExtBytes)} a cell`]);
-  for (const [cacheIndex, { streams }] of state.caches.entries()) {
+  for (const [cacheIndex, { streams, compressed }] of state.caches.entries()) {
     for (const [index, stream] of streams.entries()) {
-      const label = `Cache ${cacheIndex}${streams.length > 1 ? `, stream ${index}` : ''}`;
+      const name = `${compressed ? 'Compressed cache' : 'Cache'} ${cacheIndex}`;
+      const label = `${name}${streams.length > 1 ? `, stream ${index}` : ''}`;
       rows.push(...streamRows(label, stream));
     }
   }
   if (state.tailBytes > 0) rows.push(['Tail', `${formatBytes(state.tailBytes)}, never shared`]);
+  const { checkpoints = [], draftBytes = 0 } = state.appendix ?? {};
+  for (const { tokens, byteLength } of checkpoints) {
+    rows.push(['Checkpoint', `at ${formatCount(tokens, 'token')}, ${formatBytes(byteLength)}`]);
+  }
+  if (draftBytes > 0) rows.push(['Draft', formatBytes(draftBytes)]);
   return rows;
 }
 
@@ -51,10 +57,11 @@ function streamRows(label: string, stream: StreamInfo): Row[] {
   const { start, end } = stream.positions;
   const repeats = stream.repeatsPositions ? ', some repeated (it cannot be a parent)' : '';
   const transposed = stream.transposedValues && stream.values.length > 0 ? ', transposed' : '';
+  const rotated = (size?: number) => (size ? `, rotated in blocks of ${size}` : '');
   return [
     [label, `${formatCount(stream.cells, 'cell')} at positions ${start} to ${end - 1}${repeats}`],
-    ['  Keys', describePlanes(stream.keys)],
-    ['  Values', describePlanes(stream.values) + transposed],
+    ['  Keys', describePlanes(stream.keys) + rotated(stream.rotation?.keys)],
+    ['  Values', describePlanes(stream.values) + rotated(stream.rotation?.values) + transposed],
   ];
 }
 

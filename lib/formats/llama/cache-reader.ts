@@ -9,7 +9,7 @@ import type { Source, Steps } from './steps';
 
 // Far above any real value. They are what makes a wrong guess at the layout fail quickly.
 export const MAX_STREAMS = 256;
-const MAX_LAYERS = 1024;
+export const MAX_LAYERS = 1024;
 const MAX_GGML_TYPE = 255;
 
 /** Also a rule of the delta format. `CHUNK_BYTES` must not be less. */
@@ -52,6 +52,8 @@ export interface Cache {
   /** `null` for a stream without cells. */
   streams: (Stream | null)[];
   end: number;
+  /** Set if its rows each stand for several tokens. */
+  compressed?: true;
 }
 
 /** What a state does not say about itself. */

@@ -1,18 +1,22 @@
 // The first half of encoding: finds what a child has in common with its parent.
 
+import { findAppendix } from './appendix';
 import { type ByteRange, equalBytes } from './bytes';
 import type { Plane } from './cache-reader';
 import { deltaLength, hasDeltaMagic } from './header';
 import { Malformed } from './malformed';
 import { matchStreams, type StreamMatch } from './match';
 import { PlanWriter } from './plan';
-import type { Runs } from './runs';
+import { Runs } from './runs';
 import { byteLength, forEachShared, type Section, tilesOf } from './section';
 import { parseState, type State } from './state';
 import { type Advance, CHUNK_BYTES, type Source, type Steps } from './steps';
 
 /** A range with a difference is halved until it is this short, and then checked cell by cell. */
 const SCAN_BYTES = 512;
+
+/** Bytes of unknown structure are shared in blocks of this size. */
+const BLOCK_BYTES = 256;
 
 export interface CompareOptions {
   minSavedBytes: number;
@@ -51,6 +55,7 @@ export function* compareStates(
   const comparer = new Comparer(child, parent, advance);
   yield* comparer.shareCommonStart(childState.tokens, parentState.tokens);
   for (const match of matches) yield* comparer.shareStream(match);
+  yield* comparer.shareAppendix(childState, parentState, cellExtBytes);
 
   const plan = comparer.plan.finish(child.size);
   const { literalBytes, sharedBytes } = comparer.plan;
@@ -107,18 +112,60 @@ class Comparer {
       for (const [layer, plane] of match.child[side].entries()) {
         const parentPlane = match.parent[side].at(layer);
         if (!parentPlane || !haveSameShape(plane, parentPlane)) continue;
-        const candidate: Section = {
+        yield* this.shareEqualRows(plane.offset, {
           lines: plane.lines,
           cells: match.child.cells,
           unitBytes: plane.unitBytes,
           parentOffset: parentPlane.offset,
           parentCells: match.parent.cells,
           runs: match.runs,
-        };
-        const runs = yield* this.equalRows(plane.offset, candidate);
-        this.plan.plane(plane.offset, { ...candidate, runs });
+        });
       }
     }
+  }
+
+  /** A checkpoint is compared with the parent's at the same token, and a draft with its draft. */
+  *shareAppendix(own: State, parents: State, cellExtBytes?: number): Steps<void> {
+    const { appendages } = yield* findAppendix(this.parent, parents.tailOffset);
+    const unused = new Map(appendages.map(({ tokens, states }) => [tokens, states]));
+    for (const { tokens, states } of (yield* findAppendix(this.child, own.tailOffset)).appendages) {
+      for (const [i, parentState] of (unused.get(tokens) ?? []).entries()) {
+        yield* this.shareInnerState(states[i], parentState, cellExtBytes);
+      }
+      unused.delete(tokens);
+    }
+  }
+
+  /** Its rows are matched by position. The rest, such as recurrent state, is matched by offset. */
+  private *shareInnerState(own: ByteRange, parents: ByteRange, cellExtBytes?: number): Steps<void> {
+    const child = yield* parseState(upTo(this.child, own.end), cellExtBytes, own.offset);
+    const parent = yield* parseState(upTo(this.parent, parents.end), cellExtBytes, parents.offset);
+    if (child instanceof Malformed || parent instanceof Malformed) {
+      return yield* this.shareBlocks(own, parents);
+    }
+    for (const match of matchStreams(child, parent) ?? []) yield* this.shareStream(match);
+    yield* this.shareBlocks(
+      { ...own, offset: child.tailOffset },
+      { ...parents, offset: parent.tailOffset },
+    );
+  }
+
+  private *shareBlocks(own: ByteRange, parents: ByteRange): Steps<void> {
+    const length = Math.min(own.end - own.offset, parents.end - parents.offset);
+    const cells = Math.floor(length / BLOCK_BYTES);
+    if (cells === 0) return;
+    yield* this.shareEqualRows(own.offset, {
+      lines: 1,
+      cells,
+      unitBytes: BLOCK_BYTES,
+      parentOffset: parents.offset,
+      parentCells: cells,
+      runs: new Runs().add(0, 0, cells),
+    });
+  }
+
+  private *shareEqualRows(offset: number, candidate: Section): Steps<void> {
+    this.plan.plane(offset, { ...candidate, runs: yield* this.equalRows(offset, candidate) });
   }
 
   /** Those of the section's shared cells that really equal the parent's, in every line. */
@@ -150,6 +197,10 @@ class Comparer {
     }
     return isChanged ? runs.filter((cell) => !isChanged?.[cell]) : runs;
   }
+}
+
+function upTo(source: Source, size: number): Source {
+  return { size, read: (offset, length) => source.read(offset, length) };
 }
 
 function haveSameShape(a: Plane, b: Plane): boolean {

@@ -45,7 +45,8 @@ export interface DeltaSizes {
   sharedBytes: number;
 }
 
-const FILE_OPTIONS = ['signal', 'onProgress'] as const;
+/** @internal */
+export const FILE_OPTIONS = ['signal', 'onProgress'] as const;
 
 /**
  * `encodeDelta` for files of any size. The output appears whole or not at all, and is never one of
@@ -121,7 +122,7 @@ export async function decodeDeltaFile(
   });
 }
 
-/** `inspectState` for a file of any size. Of a state, it reads only the headers and cell tables. */
+/** `inspectState` for a file of any size. Of a state, it skips the rows. */
 export async function inspectStateFile(
   path: string | URL,
   options?: InspectOptions & Pick<FileOptions, 'signal'>,
@@ -136,7 +137,8 @@ export async function inspectStateFile(
 
 type UncheckedFileOptions = Partial<Record<keyof FileOptions, unknown>>;
 
-function checkFileOptions({ signal, onProgress }: UncheckedFileOptions): FileOptions {
+/** @internal */
+export function checkFileOptions({ signal, onProgress }: UncheckedFileOptions): FileOptions {
   return { signal: check.signal(signal), onProgress: check.listener('onProgress', onProgress) };
 }
 
@@ -156,14 +158,24 @@ function convert<T>(
 
   return withInputFile(parentPath, (parentFile) =>
     withInputFile(inputPath, async (inputFile) => {
-      for (const file of [parentFile, inputFile]) {
-        if (!(await file.isAt(outputPath))) continue;
-        const message = `The output '${outputPath}' would overwrite the input '${file.path}'`;
-        throw new MetalKVError('ERR_INVALID_ARGUMENT', message);
-      }
+      await refuseOverwriting([parentFile, inputFile], outputPath);
       return work(new Conversion(inputFile, parentFile, parentId, outputPath, fileOptions));
     }),
   );
+}
+
+/** @internal */
+export async function refuseOverwriting(inputs: InputFile[], output: string): Promise<void> {
+  for (const input of inputs) {
+    if (!(await input.isAt(output))) continue;
+    const message = `The output '${output}' would overwrite the input '${input.path}'`;
+    throw new MetalKVError('ERR_INVALID_ARGUMENT', message);
+  }
+}
+
+/** @internal A state reveals its prompt, so an output is no more readable than any input. */
+export function modeFrom(inputs: InputFile[]): number {
+  return inputs.reduce((mode, input) => mode & input.mode, 0o666) | 0o600;
 }
 
 /** One run from an input and its parent to an output. */
@@ -192,8 +204,7 @@ class Conversion {
   }
 
   async publish(write: (sink: Sink) => Steps<void>): Promise<void> {
-    // A state reveals its prompt, so the output is no more readable than either input.
-    const mode = (this.inputFile.mode & this.parentFile.mode & 0o666) | 0o600;
+    const mode = modeFrom([this.inputFile, this.parentFile]);
     await publishFile(
       this.outputPath,
       async (file) => {

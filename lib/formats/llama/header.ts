@@ -2,7 +2,7 @@
 
 import { MetalKVError } from '../../util/errors';
 import { Checksum, CHECKSUM_BYTES } from './checksum';
-import type { Source, Steps } from './steps';
+import { type Source, startsWith, type Steps } from './steps';
 
 const MAGIC = Buffer.from('MKVDELTA', 'latin1');
 export const DELTA_VERSION = 1;
@@ -42,8 +42,8 @@ export function damaged(how: string): MetalKVError {
   return new MetalKVError('ERR_CORRUPT', `The delta is damaged: ${how}`);
 }
 
-export function* hasDeltaMagic(source: Source): Steps<boolean> {
-  return source.size >= MAGIC.length && MAGIC.equals(yield* source.read(0, MAGIC.length));
+export function hasDeltaMagic(source: Source): Steps<boolean> {
+  return startsWith(source, 0, MAGIC);
 }
 
 export function encodeHeader(header: DeltaHeader): Buffer {

@@ -1,23 +1,12 @@
 import { MetalKVError } from '../../util/errors';
+import { type Appendage, findAppendix } from './appendix';
 import type { Plane, Stream } from './cache-reader';
 import { openDelta, verifyDelta } from './decode';
+import { typeName } from './ggml';
 import { DELTA_VERSION, hasDeltaMagic } from './header';
 import { Malformed } from './malformed';
 import { parseState, type StateHeader } from './state';
 import { ignoreProgress, type Source, type Steps } from './steps';
-
-/** The ggml types that llama.cpp allows in a KV cache. */
-const TYPE_NAMES = new Map([
-  [0, 'f32'],
-  [1, 'f16'],
-  [2, 'q4_0'],
-  [3, 'q4_1'],
-  [6, 'q5_0'],
-  [7, 'q5_1'],
-  [8, 'q8_0'],
-  [20, 'iq4_nl'],
-  [30, 'bf16'],
-]);
 
 /** The keys or the values of one layer. */
 export interface PlaneInfo {
@@ -37,6 +26,8 @@ export interface StreamInfo {
   repeatsPositions: boolean;
   /** Whether V is stored transposed, as it is without flash attention. */
   transposedValues: boolean;
+  /** The sizes of the Hadamard matrices that rotated K and V, or 0. Only version 4 says. */
+  rotation?: { keys: number; values: number };
   /** One entry for each layer. */
   keys: PlaneInfo[];
   /** One entry for each layer, or none in a cache without V. */
@@ -52,12 +43,23 @@ export interface StateInfo {
   header: StateHeader;
   /** The size of each cell's M-RoPE extension. */
   cellExtBytes: number;
-  /** Usually one; two for a sliding-window model. */
-  caches: { streams: StreamInfo[] }[];
+  /** Usually one; two for a sliding-window model; and three more for DeepSeek-V4. */
+  caches: {
+    streams: StreamInfo[];
+    /** Set for DeepSeek-V4's three, in which a cell stands for several tokens. */
+    compressed?: true;
+  }[];
   /** The bytes in K and V rows. */
   kvBytes: number;
-  /** The bytes after the last cache, such as recurrent state. They are never shared. */
+  /** The bytes after the last cache and before any appendix, such as recurrent state. They are never shared. */
   tailBytes: number;
+  /** What a server appended, if anything. */
+  appendix?: {
+    /** Earlier states to go back to, each with the length of the prompt at that time. */
+    checkpoints: { tokens: number; byteLength: number }[];
+    /** The size of the draft model's state, or 0. */
+    draftBytes: number;
+  };
 }
 
 /** A delta whose checksums are right. */
@@ -96,7 +98,11 @@ export function* inspect(source: Source, cellExtHint?: number): Steps<Inspection
   if (state instanceof Malformed) {
     return unreadable(source, `Not a llama.cpp state: ${state.message}`);
   }
-  const caches = state.caches.map((cache) => ({ streams: cache.streams.map(describeStream) }));
+  const caches = state.caches.map(({ streams, compressed }) => ({
+    streams: streams.map(describeStream),
+    ...(compressed && { compressed }),
+  }));
+  const { offset, appendages } = yield* findAppendix(source, state.tailOffset);
   let kvBytes = 0;
   for (const { cells, keys, values } of caches.flatMap((cache) => cache.streams)) {
     for (const plane of [...keys, ...values]) kvBytes += cells * plane.rowBytes;
@@ -108,7 +114,18 @@ export function* inspect(source: Source, cellExtHint?: number): Steps<Inspection
     cellExtBytes: state.cellExtBytes,
     caches,
     kvBytes,
-    tailBytes: source.size - state.tailOffset,
+    tailBytes: offset - state.tailOffset,
+    ...(appendages.length > 0 && { appendix: describeAppendix(appendages) }),
+  };
+}
+
+function describeAppendix(appendages: Appendage[]): StateInfo['appendix'] {
+  const sized = appendages.map(({ tokens, offset, end }) => ({ tokens, byteLength: end - offset }));
+  return {
+    checkpoints: sized.flatMap(({ tokens, byteLength }) =>
+      tokens === null ? [] : [{ tokens, byteLength }],
+    ),
+    draftBytes: sized.find(({ tokens }) => tokens === null)?.byteLength ?? 0,
   };
 }
 
@@ -142,11 +159,12 @@ function describeStream(stream: Stream | null): StreamInfo {
     positions: stream?.positions.valueRange() ?? { start: 0, end: 0 },
     repeatsPositions: stream?.positions.inverse() === null,
     transposedValues: stream?.transposedValues ?? false,
+    ...(stream?.rotation && { rotation: stream.rotation }),
     keys: stream?.keys.map(describePlane) ?? [],
     values: stream?.values.map(describePlane) ?? [],
   };
 }
 
 function describePlane({ type, lines, unitBytes }: Plane): PlaneInfo {
-  return { type: TYPE_NAMES.get(type) ?? `type ${type}`, rowBytes: lines * unitBytes };
+  return { type: typeName(type), rowBytes: lines * unitBytes };
 }

@@ -2,6 +2,7 @@
 
 import type { Range } from '../../memory/page';
 import { MetalKVError } from '../../util/errors';
+import { rotatingBuffers } from '../../util/io/pacing';
 import { allocate, copyBytes } from './bytes';
 import type { Cache, Plane, Stream } from './cache-reader';
 import { FileSource, type Input } from './file-io';
@@ -9,13 +10,16 @@ import { hasDeltaMagic } from './header';
 import { type CacheLayout, elementBytesOf, type Rows, type StateLayout } from './layout';
 import { Malformed } from './malformed';
 import type { Runs } from './runs';
-import { forEachShared, READ_SLACK_BYTES, type Section, tilesOf } from './section';
+import { forEachShared, READ_SLACK_BYTES, tilesOf } from './section';
 import { parseState, type State } from './state';
 import { runAsync, type Source, type Steps } from './steps';
 import { transpose } from './transpose';
 
 const OLDEST_VERSION = 2;
 export const NEWEST_VERSION = 4;
+
+/** A transposed V is slow to read in short pieces, so this much of it is read at once. */
+const READ_AHEAD_BYTES = 8 * 2 ** 20;
 
 /** A newer server's tokens follow a marker of -1, this version and their count. */
 const PACKED_VERSION = 1;
@@ -35,6 +39,9 @@ export class StateReader {
   private readonly sequences: Sequence[];
   /** Reads take turns, because they share the source's buffer. */
   private lastRead: Promise<unknown> = Promise.resolve();
+  /** The rows that were last read of a transposed plane. */
+  private block?: Range & { plane: Plane; bytes: Uint8Array };
+  private readonly blockBuffers = rotatingBuffers(2);
 
   private constructor(
     /** How errors call it. */
@@ -49,6 +56,7 @@ export class StateReader {
       const known = `${OLDEST_VERSION} to ${NEWEST_VERSION}`;
       throw this.refusal(`it has version ${version}, and this release reads versions ${known}`);
     }
+    if (state.isDeepSeek) throw this.refusal('it is a state of DeepSeek-V4');
     this.sequences = caches.map((cache) => this.sequenceIn(cache));
     const layouts = caches.map((cache, i) => layoutOf(cache, this.sequences[i].stream));
     this.layout = { version, cellExtBytes, caches: layouts };
@@ -118,20 +126,22 @@ export class StateReader {
   }
 
   private *gatherRows({ cache, side, layer, start, end }: Rows, target: Uint8Array): Steps<void> {
-    const { stream, cellsByPosition } = this.sequences[cache];
-    const { offset, lines, unitBytes } = stream[side][layer];
-    const section: Section = {
-      lines,
-      cells: end - start,
-      unitBytes,
-      parentOffset: offset,
-      parentCells: stream.cells,
-      runs: cellsByPosition.slice(start, end),
-    };
-    if (lines === 1) return yield* gather(this.source, section, target);
-    const transposed = allocate(target.length);
-    yield* gather(this.source, section, transposed);
-    transpose(transposed, target, lines, unitBytes);
+    const sequence = this.sequences[cache];
+    const plane = sequence.stream[side][layer];
+    if (plane.lines === 1) return yield* gather(this.source, sequence, plane, start, target);
+
+    const rowBytes = plane.lines * plane.unitBytes;
+    if (this.block?.plane !== plane || start < this.block.start || end > this.block.end) {
+      this.block = undefined;
+      const most = Math.max(end - start, Math.floor(READ_AHEAD_BYTES / rowBytes));
+      const count = Math.min(most, sequence.end - start);
+      const [lines, bytes] = [0, 1].map(() => this.blockBuffers(count * rowBytes));
+      yield* gather(this.source, sequence, plane, start, lines);
+      transpose(lines, bytes, plane.lines, plane.unitBytes);
+      this.block = { plane, start, end: start + count, bytes };
+    }
+    const at = (start - this.block.start) * rowBytes;
+    target.set(this.block.bytes.subarray(at, at + target.length));
   }
 }
 
@@ -147,14 +157,29 @@ function layoutOf({ streams }: Cache, stream: Stream): CacheLayout {
   };
 }
 
-/** Copies the cells that `section` names. Lines that are mostly unwanted are read one by one. */
-function* gather(source: Source, section: Section, target: Uint8Array): Steps<void> {
-  const { lines, cells, unitBytes, parentOffset, parentCells } = section;
+/** Fills `target`, line by line, with the plane's cells from position `start` on. */
+function* gather(
+  source: Source,
+  { stream, cellsByPosition }: Sequence,
+  { offset, lines, unitBytes }: Plane,
+  start: number,
+  target: Uint8Array,
+): Steps<void> {
+  const cells = target.length / lines / unitBytes;
+  const runs = cellsByPosition.slice(start, start + cells);
+  const parentCells = stream.cells;
+  // Lines that are mostly unwanted are read one by one.
   const step = (parentCells - cells) * unitBytes > READ_SLACK_BYTES ? 1 : lines;
   for (let line = 0; line < lines; line += step) {
-    const part = { ...section, lines: step };
-    part.parentOffset = parentOffset + line * parentCells * unitBytes;
-    for (const tile of tilesOf(part)) {
+    const parentOffset = offset + line * parentCells * unitBytes;
+    for (const tile of tilesOf({
+      lines: step,
+      cells,
+      unitBytes,
+      parentOffset,
+      parentCells,
+      runs,
+    })) {
       const base = line * cells * unitBytes + tile.offset;
       yield* forEachShared(tile, source, (at, bytes, from, length) =>
         copyBytes(bytes, from, target, base + at, length),

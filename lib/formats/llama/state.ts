@@ -12,8 +12,14 @@ import {
   PLANE_HEADER_BYTES,
 } from './cache-reader';
 import { type CellTable, readCellTable } from './cell-table';
+import {
+  DEEPSEEK_HEADER_BYTES,
+  hasDeepSeekMagic,
+  ORDINARY_CACHES,
+  readCompressedCaches,
+} from './deepseek';
 import { Malformed, orMalformed } from './malformed';
-import type { Source, Steps } from './steps';
+import { type Source, startsWith, type Steps } from './steps';
 
 export const FILE_MAGIC = 0x67677371;
 const FILE_HEADER_BYTES = 12;
@@ -47,30 +53,41 @@ interface Preamble {
 }
 
 export interface State extends Preamble {
+  isDeepSeek: boolean;
   cellExtBytes: number;
   caches: Cache[];
-  /** Where the bytes that are not understood begin. */
+  /** Where the last cache ends. */
   tailOffset: number;
 }
 
-/** The state's structure, or why it has none. Reads only headers and cell tables. */
-export function* parseState(source: Source, cellExtHint?: number): Steps<State | Malformed> {
-  const state = yield* guessStructure(source, cellExtHint);
+/** The structure of the state from `start` on, or why it has none. Reads only headers and cell tables. */
+export function* parseState(
+  source: Source,
+  cellExtHint?: number,
+  start = 0,
+): Steps<State | Malformed> {
+  const state = yield* guessStructure(source, start, cellExtHint);
   if (state instanceof Malformed) return state;
   // This fails only if a file has changed since the guess.
   return yield* orMalformed(readPositions(source, state));
 }
 
 function* readPositions(source: Source, state: State): Steps<State> {
-  for (const stream of state.caches.flatMap((cache) => cache.streams)) {
+  for (const stream of state.caches.flatMap((cache) => (cache.compressed ? [] : cache.streams))) {
     if (stream) yield* readCellTable(source, stream, state.cellExtBytes, stream.positions);
   }
   return state;
 }
 
-function* guessStructure(source: Source, cellExtHint?: number): Steps<State | Malformed> {
-  const preamble = yield* readPreamble(source);
+function* guessStructure(
+  source: Source,
+  start: number,
+  cellExtHint?: number,
+): Steps<State | Malformed> {
+  const preamble = yield* readPreamble(source, start);
   if (preamble instanceof Malformed) return preamble;
+  const isDeepSeek = yield* hasDeepSeekMagic(source, preamble.tokens.end);
+  const read = isDeepSeek ? readDeepSeekCaches : readCaches;
 
   let best: State | undefined;
   const failures: Malformed[] = [];
@@ -78,12 +95,12 @@ function* guessStructure(source: Source, cellExtHint?: number): Steps<State | Ma
     const tables = new Map<number, CellTable>();
     for (const hasRotation of [false, true]) {
       const guess = { source, tables, cellExtBytes, hasRotation };
-      const caches = yield* readCaches(guess, preamble.tokens.end, MAX_CACHES);
+      const caches = yield* read(guess, preamble.tokens.end);
       if (caches instanceof Malformed) {
         failures.push(caches);
         continue;
       }
-      const state = { ...preamble, cellExtBytes, caches, tailOffset: endOf(caches) };
+      const state = { ...preamble, isDeepSeek, cellExtBytes, caches, tailOffset: endOf(caches) };
       const isWhole = state.tailOffset === source.size;
       if (isWhole && mostSequences(state) <= 1) return state;
       if (!isWhole && !hasRows(caches)) failures.push(new Malformed('it holds no K or V rows'));
@@ -103,30 +120,32 @@ function mostSequences({ caches }: State): number {
   return Math.max(...caches.flatMap(({ streams }) => streams.map((s) => s?.mostSequences ?? 0)));
 }
 
-function* readPreamble(source: Source): Steps<Preamble | Malformed> {
-  if (source.size === 0) return new Malformed('it is empty');
-  if (source.size < MEMORY_HEADER_BYTES) return new Malformed('it is shorter than any header');
-  const start = viewOf(yield* source.read(0, Math.min(source.size, FILE_HEADER_BYTES + 4)));
-  const magic = start.getUint32(0, true);
+function* readPreamble(source: Source, start: number): Steps<Preamble | Malformed> {
+  const size = source.size - start;
+  if (size === 0) return new Malformed('it is empty');
+  if (size < MEMORY_HEADER_BYTES) return new Malformed('it is shorter than any header');
+  const view = viewOf(yield* source.read(start, Math.min(size, FILE_HEADER_BYTES + 4)));
+  const magic = view.getUint32(0, true);
+  const between = (offset: number, end = offset) => ({ offset: start + offset, end: start + end });
 
   if (magic === FILE_MAGIC) {
-    const words = source.size < FILE_HEADER_BYTES ? 0 : start.getUint32(8, true);
+    const words = size < FILE_HEADER_BYTES ? 0 : view.getUint32(8, true);
     const end = FILE_HEADER_BYTES + 4 * words;
-    if (end > source.size) return new Malformed('it is cut short inside its header');
-    const isPacked = words > 0 && start.getInt32(FILE_HEADER_BYTES, true) === -1;
+    if (end > size) return new Malformed('it is cut short inside its header');
+    const isPacked = words > 0 && view.getInt32(FILE_HEADER_BYTES, true) === -1;
     return {
-      header: { kind: 'file', version: start.getUint32(4, true), tokens: isPacked ? null : words },
-      tokens: { offset: FILE_HEADER_BYTES, end },
+      header: { kind: 'file', version: view.getUint32(4, true), tokens: isPacked ? null : words },
+      tokens: between(FILE_HEADER_BYTES, end),
     };
   }
   if (MEMORY_MAGICS.includes(magic)) {
     return {
-      header: { kind: 'memory', sequenceId: start.getInt32(4, true) },
-      tokens: { offset: MEMORY_HEADER_BYTES, end: MEMORY_HEADER_BYTES },
+      header: { kind: 'memory', sequenceId: view.getInt32(4, true) },
+      tokens: between(MEMORY_HEADER_BYTES),
     };
   }
   const isStreamCount = magic >= 1 && magic <= MAX_STREAMS;
-  if (isStreamCount) return { header: { kind: 'none' }, tokens: { offset: 0, end: 0 } };
+  if (isStreamCount) return { header: { kind: 'none' }, tokens: between(0) };
 
   const hex = magic.toString(16).padStart(8, '0');
   return new Malformed(LOOKALIKES.get(magic) ?? `it begins with an unknown magic number, 0x${hex}`);
@@ -137,8 +156,14 @@ interface Guess extends Omit<Layout, 'hasValues'> {
   tables: Map<number, CellTable>;
 }
 
+function* readDeepSeekCaches(guess: Guess, offset: number): Steps<Cache[] | Malformed> {
+  const caches = yield* readCaches(guess, offset + DEEPSEEK_HEADER_BYTES, ORDINARY_CACHES);
+  if (caches instanceof Malformed) return caches;
+  return [...caches, ...(yield* readCompressedCaches(guess.source, endOf(caches)))];
+}
+
 /** From one to `limit` caches, each with or without V, that reach as far as possible. */
-function* readCaches(guess: Guess, offset: number, limit: number): Steps<Cache[] | Malformed> {
+function* readCaches(guess: Guess, offset: number, limit = MAX_CACHES): Steps<Cache[] | Malformed> {
   const withValues = yield* readCachesAs(true, guess, offset, limit);
   const reached = withValues instanceof Malformed ? 0 : endOf(withValues);
   if (reached === guess.source.size) return withValues;
@@ -172,7 +197,9 @@ function* valuesFollow(source: Source, cache: Cache): Steps<boolean> {
   if (!stream || cache.end + PLANE_HEADER_BYTES > source.size) return false;
   const header = viewOf(yield* source.read(cache.end, PLANE_HEADER_BYTES));
   if (!parsePlaneHeader(header, stream.transposedValues)) return false;
-  return !(yield* recurrentStateFollows(source, cache));
+  if (yield* recurrentStateFollows(source, cache)) return false;
+  // The header of a compressed cache reads as that of a transposed plane.
+  return (yield* readCompressedCaches(source, cache.end)).length === 0;
 }
 
 /**
@@ -182,8 +209,7 @@ function* valuesFollow(source: Source, cache: Cache): Steps<boolean> {
 function* recurrentStateFollows(source: Source, { streams, end }: Cache): Steps<boolean> {
   const stream = streams.findLast((stream) => stream !== null);
   if (!stream) return false;
-  const start = encodeWords([1, stream.lastPosition, 0, 0]);
-  return end + start.length <= source.size && start.equals(yield* source.read(end, start.length));
+  return yield* startsWith(source, end, encodeWords([1, stream.lastPosition, 0, 0]));
 }
 
 function hasRows(caches: Cache[]): boolean {

@@ -44,6 +44,12 @@ function* immediately<T>(value: T): Steps<T> {
   return value;
 }
 
+/** Whether `bytes` lie at `offset`. */
+export function* startsWith(source: Source, offset: number, bytes: Buffer): Steps<boolean> {
+  if (offset + bytes.length > source.size) return false;
+  return bytes.equals(yield* source.read(offset, bytes.length));
+}
+
 export function memorySource(bytes: Uint8Array): Source {
   return {
     size: bytes.length,

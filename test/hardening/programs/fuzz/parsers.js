@@ -70,6 +70,13 @@ function hybridModel(device, tokens) {
   return new kv.ModelCache(layers);
 }
 
+/** A path in a folder that lasts as long as this process. */
+function scratchFile(name) {
+  const folder = fs.mkdtempSync(join(tmpdir(), 'metal-kv-fuzz-'));
+  process.on('exit', () => fs.rmSync(folder, { recursive: true }));
+  return join(folder, name);
+}
+
 function llamaPairs() {
   const children = fs
     .readdirSync(join(FIXTURES, 'llama'))
@@ -111,6 +118,22 @@ module.exports = {
     };
   },
 
+  llamaImports: withDevice((device) => {
+    const read = (name) => fs.readFileSync(join(FIXTURES, 'conversions', name));
+    const states = fs
+      .readdirSync(join(FIXTURES, 'conversions'))
+      .filter((name) => name.endsWith('.bin'));
+    const model = scratchFile('model.gguf');
+    return async (roll) => {
+      const name = pick(roll, states.sort());
+      const inputs = [read(name), read(name.replace(/-.*/, '.gguf'))];
+      const victim = roll(2);
+      inputs[victim] = mutateBytes(roll, inputs[victim]);
+      fs.writeFileSync(model, inputs[1]);
+      useAndDispose((await llama.importLlamaState(device, inputs[0], { model })).cache);
+    };
+  }),
+
   cacheFiles: withDevice(async (device) => {
     const model = hybridModel(device, 40);
     const stream = new PassThrough();
@@ -128,9 +151,7 @@ module.exports = {
 
   mlxFiles: withDevice((device) => {
     const files = fixtures('mlx-lm', '.safetensors');
-    const folder = fs.mkdtempSync(join(tmpdir(), 'metal-kv-fuzz-'));
-    process.on('exit', () => fs.rmSync(folder, { recursive: true }));
-    const path = join(folder, 'cache.safetensors');
+    const path = scratchFile('cache.safetensors');
     return async (roll) => {
       fs.writeFileSync(path, (roll(3) ? mutateHeader : mutateBytes)(roll, pick(roll, files)));
       useAndDispose((await loadMlxPromptCache(device, path)).cache);
