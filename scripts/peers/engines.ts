@@ -128,15 +128,17 @@ export async function withServer<T>(
   const server = spawn(process.env.LLAMA_SERVER ?? 'llama-server', args, { stdio: 'ignore' });
   await once(server, 'spawn');
   const exit = once(server, 'exit');
-  const url = `http://127.0.0.1:${port}`;
+  // The server drops idle connections, which this process misses while it waits for Python.
+  const send = (path: string, request?: RequestInit): Promise<Response> =>
+    fetch(`http://127.0.0.1:${port}${path}`, { ...request, headers: { connection: 'close' } });
   try {
-    while (!(await fetch(`${url}/health`).catch(() => null))?.ok) {
+    while (!(await send('/health').catch(() => null))?.ok) {
       if (server.exitCode !== null || server.signalCode)
         throw new Error('llama-server did not start');
       await setTimeout(100);
     }
     return await use(async (path, body) => {
-      const response = await fetch(url + path, { method: 'POST', body: JSON.stringify(body) });
+      const response = await send(path, { method: 'POST', body: JSON.stringify(body) });
       if (!response.ok) throw new Error(`llama-server refused ${path}: ${await response.text()}`);
       return response.json() as never;
     });

@@ -29,8 +29,7 @@ const PROMPT = `\
 The lighthouse on Gull Rock was built in 1871, after three ships had been lost there in one winter. \
 Its first keeper, a retired pilot, kept a diary of the weather, the birds and every vessel that \
 passed. He climbed the ninety steps twice each night to trim the wick and wind the clockwork.`;
-const NEXT =
-  ' When the keeper died, his daughter took over the lighthouse on Gull Rock, and kept the diary';
+const NEXT = ' His daughter later kept the lighthouse on Gull Rock';
 
 interface Completion {
   timings: { prompt_n: number };
