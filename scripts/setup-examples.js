@@ -1,19 +1,28 @@
 // Brings a checkout up to date for the examples that run a real model. ONNX Runtime is large, so it
 // is a dependency of examples/server alone.
 
-const { statSync } = require('node:fs');
+const { existsSync, readFileSync } = require('node:fs');
 const { join } = require('node:path');
 const { ROOT, run, runScript } = require('./run');
 const { setUp } = require('./setup');
 
 const EXAMPLE = join(ROOT, 'examples', 'server');
 
-/** @param {string} file */
-const modifiedAt = (file) => statSync(join(EXAMPLE, file), { throwIfNoEntry: false })?.mtimeMs ?? 0;
+/**
+ * @param {string} file a lock file, which may be missing
+ * @returns {Record<string, { version?: string, optional?: boolean }>}
+ */
+function packagesIn(file) {
+  const path = join(EXAMPLE, file);
+  return existsSync(path) ? JSON.parse(readFileSync(path, 'utf8')).packages : {};
+}
 
-/** npm writes its own copy of the lock file last. */
+/** When npm has finished, it lists what it installed. That may be from an older checkout. */
 function isInstalled() {
-  return modifiedAt('node_modules/.package-lock.json') >= modifiedAt('package-lock.json');
+  const installed = packagesIn('node_modules/.package-lock.json');
+  return Object.entries(packagesIn('package-lock.json'))
+    .filter(([path, { optional }]) => path.startsWith('node_modules/') && !optional)
+    .every(([path, { version }]) => path in installed && installed[path].version === version);
 }
 
 function setUpExamples() {

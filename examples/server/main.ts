@@ -14,6 +14,7 @@ process.env.ORT_DISABLE_TELEMETRY ??= '1';
 
 /** Only the one that is asked for is loaded. */
 const ENGINES = {
+  llama: () => import('./engines/llama.ts'),
   paged: () => import('./engines/paged.ts'),
   transformers: () => import('./engines/transformers.ts'),
 };

@@ -79,6 +79,7 @@ export class Scheduler implements Disposable {
     if (!this.#serving) void this.#serve();
     const error = (await Promise.all(endings)).find(Boolean);
     if (error) throw error;
+    // It was done before its first token, so its prompt ran out of memory.
     if (first.done && first.tokens.length === length) throw tooLong(job);
   }
 
@@ -97,8 +98,8 @@ export class Scheduler implements Disposable {
       } catch (error) {
         // Only a fault of the model or the device comes here, and never a lack of memory.
         if (!this.#batch.disposed) this.#batch.clear();
-        for (const each of [...this.#running.splice(0), ...this.#waiting.splice(0)])
-          end(each, error);
+        for (const sequence of this.#running.splice(0)) end(sequence, error);
+        for (const sequence of this.#waiting.splice(0)) end(sequence, error);
       }
     }
     this.#serving = false;
@@ -111,15 +112,18 @@ export class Scheduler implements Disposable {
   async #admit(): Promise<void> {
     while (this.#waiting.length > 0) {
       const offsets = this.#batch.rowOffsets;
-      const backlog = sum(this.#running.map(({ tokens }, row) => tokens.length - offsets[row]));
-      if (backlog > 0 && (this.#full || backlog >= this.#stepTokens)) return;
+      const backlog = this.#running.map(({ tokens }, row) => tokens.length - offsets[row]);
+      const isAlone = backlog.length === 0;
+      if (!isAlone && (this.#full || sum(backlog) >= this.#stepTokens)) return;
 
       const [sequence] = this.#waiting;
       const { job, tokens } = sequence;
       using row = this.#batch.makeEmptyBatch();
       const reused = await this.prefixes.restore(row, tokens, { salt: job.salt });
-      // A prompt that has no room to finish would only be preempted halfway.
-      this.#full = backlog > 0 && !row.canStep([tokens.length - reused]);
+      // A prompt that has no room to finish beside the others would only be preempted halfway.
+      const spareBytes = () =>
+        row.device.memory().availableBytes - this.#batch.bytesNeeded(backlog);
+      this.#full = !isAlone && row.bytesNeeded([tokens.length - reused]) > spareBytes();
       if (this.#full) return;
 
       this.#batch.mergeRows([row]);
@@ -139,6 +143,7 @@ export class Scheduler implements Disposable {
       if (workspace && this.#batch.canStep(lengths)) {
         return await this.#forward(shares, lengths, workspace);
       }
+      // The oldest row is never preempted, so something always gets done. Alone, it takes less.
       if (this.#running.length > 1) await this.#preempt();
       else budget = Math.floor(sum(lengths) / 2);
     }
@@ -196,16 +201,16 @@ export class Scheduler implements Disposable {
 
     const keep = shares.map(({ known, draft, samples }, row) => {
       if (!samples) return known.length;
-      return (
-        known.length + this.#extend(this.#running[row], draft, logits.splice(0, draft.length + 1))
-      );
+      const scores = logits.splice(0, draft.length + 1);
+      return known.length + this.#extend(this.#running[row], draft, scores);
     });
     step.commit(keep); // The keys and values of wrong guesses are dropped.
     this.totals.steps++;
 
     // Each chunk of a prompt can be reused at once.
-    for (const [row, { known }] of shares.entries())
+    for (const [row, { known }] of shares.entries()) {
       if (known.length > 1) await this.#remember(row);
+    }
 
     // A row that is selected again shares its pages, so all choices hold the prompt once.
     const families = this.#running.map((sequence, row) =>

@@ -19,10 +19,12 @@ const OPTIONS = {
   threads: { type: 'string' },
   'step-tokens': { type: 'string', default: '256' },
   'draft-tokens': { type: 'string', default: '4' },
+  sequences: { type: 'string', default: '4' },
+  'context-tokens': { type: 'string', default: '4096' },
   help: { type: 'boolean' },
 } as const;
 
-const ENGINES = ['paged', 'transformers'] as const;
+const ENGINES = ['llama', 'paged', 'transformers'] as const;
 const WEIGHTS = ['fp32', 'fp16', 'q8', 'q4', 'q4f16'] as const;
 const STORAGE = ['f32', 'f16', 'bf16', 'q8', 'q4'] as const;
 
@@ -31,6 +33,10 @@ const ONLY_FOR: Record<string, string[] | undefined> = {
   'step-tokens': ['paged'],
   'draft-tokens': ['paged'],
   weights: ['transformers'],
+  revision: ['paged', 'transformers'],
+  kv: ['paged', 'transformers'],
+  sequences: ['llama'],
+  'context-tokens': ['llama'],
 };
 
 export const USAGE = `Usage: npm run serve -- [options]
@@ -51,6 +57,10 @@ With --engine paged, which takes a model in safetensors:
   --step-tokens N   the most tokens in a forward pass (${OPTIONS['step-tokens'].default})
   --draft-tokens N  the most tokens to guess ahead in an answer; 0 for none (${OPTIONS['draft-tokens'].default})
 
+With --engine llama, whose --model is a GGUF file:
+  --sequences N       the most requests to answer at once (${OPTIONS.sequences.default})
+  --context-tokens N  the most tokens in each (${OPTIONS['context-tokens'].default})
+
 With --engine transformers, which takes a model in ONNX:
   --weights TYPE    ${WEIGHTS.join(', ')} (${OPTIONS.weights.default})`;
 
@@ -65,6 +75,9 @@ export function parseSettings(args: string[]) {
     if (token.kind === 'option' && ONLY_FOR[token.name]?.includes(engine) === false) {
       throw new Error(`--${token.name} does not apply to --engine ${engine}`);
     }
+  }
+  if (engine === 'llama' && values.model === OPTIONS.model.default) {
+    throw new Error('--engine llama needs the path of a GGUF file as its --model');
   }
   const { kv, threads, 'device-mib': deviceMiB } = values;
   return {
@@ -82,6 +95,8 @@ export function parseSettings(args: string[]) {
     threads: threads === undefined ? undefined : whole('threads', threads, 1),
     stepTokens: whole('step-tokens', values['step-tokens'], 1),
     draftTokens: whole('draft-tokens', values['draft-tokens']),
+    sequences: whole('sequences', values.sequences, 1),
+    contextTokens: whole('context-tokens', values['context-tokens'], 1),
   };
 }
 

@@ -117,4 +117,5 @@ test('an option that the engine would ignore is refused', () => {
   assert.equal(parseSettings(['--weights', 'q8']).engine, 'transformers');
   assert.throws(() => parseSettings(['--engine', 'paged', '--weights', 'q8']), /does not apply/);
   assert.throws(() => parseSettings(['--engine', 'paged', '--step-tokens', '0']), /from 1/);
+  assert.throws(() => parseSettings(['--engine', 'llama']), /path of a GGUF/);
 });
