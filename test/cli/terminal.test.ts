@@ -47,6 +47,11 @@ test("in errors about a file's contents", () => {
   expect(printed('plan', scratch())).toContain('\\u001b');
 });
 
+test('in errors about the command line', () => {
+  expect(printed(STEERING)).toContain(`Unknown command '${ESCAPED}'`);
+  expect(printed('plan', 'a', '--batch', STEERING)).toContain(ESCAPED);
+});
+
 test("in the library's errors, and in those of a store", async () => {
   const device = open('cpu');
   const errors = [
