@@ -14,7 +14,7 @@ const taking = (parameters: string) => `kernel void k(${parameters}) {}`;
 
 // In each source, «right|wrong» marks the one place where the two versions differ.
 const FAULTS: [string, string, RegExp][] = [
-  ['a double', body('out[0] = «1.0f + 2.0h|1.0»;'), /no double/],
+  ['a double', body('«float|double» x = 1.0 + 2.0h; out[0] = x;'), /no double/],
   ['a long long', body('«long|long long» x = 1; out[0] = x;'), /no double or long long/],
   ['a lambda', body('out[0] = «1|[] { return 1; }()»;'), /no lambdas/],
   ['goto', body('«|goto end; end:;»'), /no goto/],
@@ -184,9 +184,12 @@ describeSimulator("the simulator's shader compiler", () => {
     await expect(checkShader(version(source, '$2'))).rejects.toThrow(message);
   });
 
-  test('takes size_t in an argument, as MLX has it', async () => {
-    const source = PRELUDE + taking('const constant size_t& stride [[buffer(0)]]');
-    await expect(checkShader(source)).resolves.toContain('registerShader');
+  test.each([
+    ['size_t in an argument', taking('const constant size_t& stride [[buffer(0)]]')],
+    ['thread after a method', 'struct A { A() thread {} int f() const thread { return 1; } };'],
+    ['a name that only begins like a macro', 'struct A { int M_strides; };'],
+  ])('takes %s, as MLX has it', async (_, source) => {
+    await expect(checkShader(PRELUDE + source)).resolves.toContain('registerShader');
   });
 
   test('gives the file and line of a fault', async () => {

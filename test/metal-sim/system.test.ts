@@ -74,6 +74,8 @@ describeSeeded('simulated queues', () => {
     test.each([
       ['missing event wait', /words races with work on another queue/],
       ['early signal', /words races with work on another queue/],
+      ['signal in a later command buffer', /words races with work on another queue/],
+      ['wait in an earlier command buffer', /words races with work on another queue/],
       ['commit before the wait', /words races with work on another queue/],
       ['overlapping ranges', /races with work on another queue/],
       ['untracked encoders', /words is untracked, and races with an earlier encoder/],
@@ -97,10 +99,11 @@ describeSeeded('simulated queues', () => {
     for (const { error } of expectCaught(name, violation)) expect(error).toMatch(/GPU Timeout/);
   });
 
-  test.each([
-    ['falling event', /value cannot fall from 2 to 1/],
-    ['event in an encoder', /encodeSignalEvent while another encoder is open/],
-  ])('refuse this fault: %s', (name, violation) => {
-    expectCaught(name, violation);
+  test('never lower an event', () => {
+    expect(wordsOf('falling event', 1)).toEqual([2]);
+  });
+
+  test('refuse an event inside an encoder', () => {
+    expectCaught('event in an encoder', /encodeSignalEvent while another encoder is open/);
   });
 });

@@ -93,5 +93,5 @@ kernel void overlapping_matrix_stores(ARGUMENTS) {
 }
 
 kernel void third_element(ARGUMENTS) {
-  words[id] = uint(simdgroup_float8x8(1.0f).thread_elements()[1 + 2 * faulty]);
+  words[id] = uint(simdgroup_float8x8(1.0f).thread_elements()[1 + faulty]);
 }

@@ -57,6 +57,26 @@ void addQueueScenarios(Scenarios& all) {
         increment(second);
         second.finish();
       });
+  all["signal in a later command buffer"] =
+      onTwoQueues([](Rig& first, Rig& second, id<MTLSharedEvent> event, bool faulty) {
+        increment(first);
+        if (faulty) first.commit();
+        [first.commands encodeSignalEvent:event value:1];
+        first.commit();
+        [second.commands encodeWaitForEvent:event value:1];
+        increment(second);
+        second.finish();
+      });
+  all["wait in an earlier command buffer"] =
+      onTwoQueues([](Rig& first, Rig& second, id<MTLSharedEvent> event, bool faulty) {
+        increment(first);
+        [first.commands encodeSignalEvent:event value:1];
+        first.commit();
+        [second.commands encodeWaitForEvent:event value:1];
+        if (faulty) second.commit();
+        increment(second);
+        second.finish();
+      });
   all["commit before the wait"] =
       onTwoQueues([](Rig& first, Rig& second, id<MTLSharedEvent>, bool faulty) {
         increment(first);
@@ -111,11 +131,12 @@ void addQueueScenarios(Scenarios& all) {
         [other waitUntilCompleted];
         await(own);
       });
-  all["falling event"] = [](Rig& rig, bool faulty) {
+  all["falling event"] = [](Rig& rig, bool /*faulty*/) {
     id<MTLSharedEvent> event = [rig.device newSharedEvent];
     [rig.commands encodeSignalEvent:event value:2];
-    [rig.commands encodeSignalEvent:event value:faulty ? 1 : 2];
+    [rig.commands encodeSignalEvent:event value:1];
     rig.finish();
+    rig.words()[0] = event.signaledValue;
   };
   all["event in an encoder"] = [](Rig& rig, bool faulty) {
     rig.begin();

@@ -1,9 +1,11 @@
 // Takes the place of src-native/module.cc: the same addon, with the simulator's controls added.
 #include "addon/simulator.h"
 #include "binding/addon.h"
+#include "binding/handles.h"
 
 static Napi::Object registerWithSimulator(Napi::Env env, Napi::Object exports) {
-  exports.Set("simulator", metalsim::makeSimulator(env));
+  // A worker may be terminated while it loads the addon.
+  metalkv::guarded(env, [&] { exports.Set("simulator", metalsim::makeSimulator(env)); });
   return metalkv::registerAddon(env, exports);
 }
 

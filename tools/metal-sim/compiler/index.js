@@ -17,9 +17,13 @@ const flags = (/** @type {string} */ text) => text.trim().split(/\s+/);
 const COMMON = [
   ...flags('-x c++ -nostdinc -fdeclspec -fsigned-char -fno-exceptions -fno-rtti'),
   ...flags('-Wno-duplicate-decl-specifier -Wno-ignored-attributes -fno-color-diagnostics'),
+  // In MSL, 1.0 is a float.
+  ...flags('-Xclang -cl-single-precision-constant'),
   `-I${LIBRARY}`,
 ];
-const PREPROCESS = flags('-E -std=c++14 -undef -fuse-line-directives -D__METAL_VERSION__=240');
+const PREPROCESS = flags(`
+  -E -std=c++14 -undef -fuse-line-directives -D__METAL__ -D__METAL_VERSION__=240
+`);
 const CHECK = flags(`
   -std=c++14 -target spir64 -Xclang -fsycl-is-device -DMETALSIM_CHECK -fsyntax-only
   -Werror -Wvla -Wuninitialized -Wc99-designator -Wc++20-designator

@@ -73,9 +73,10 @@ const isInstantiated = (/** @type {Node} */ node) =>
 /** @type {Rule} */
 function language(node) {
   if (Object.hasOwn(UNSUPPORTED, node.kind)) return `MSL has no ${UNSUPPORTED[node.kind]}`;
-  if (/(Decl|Expr|Literal)$/.test(node.kind) && /\b(double|long long)\b/.test(node.type)) {
+  // A literal such as 1.0 becomes a float at once.
+  if (/(Decl|Expr|IntegerLiteral)$/.test(node.kind) && /\b(double|long long)\b/.test(node.type)) {
     const isHalfLiteral = node.ancestors().some(({ kind }) => kind === 'UserDefinedLiteral');
-    return !isHalfLiteral && 'MSL has no double or long long (write 1.0f, not 1.0)';
+    return !isHalfLiteral && 'MSL has no double or long long';
   }
   if (node.isFunction && /' .*\bvirtual\b/.test(node.text)) return 'MSL has no virtual functions';
   if (node.isFunction && /\) .*\bnoexcept\b/.test(node.type) && !isGenerated(node)) {

@@ -14,7 +14,7 @@ const RESERVED_TYPE =
 
 /** The macros for limits and for mathematical constants. */
 const RESERVED_MACRO =
-  /^((FLT|DBL|HALF|FP|M|HUGE|METAL)_\w+|MAX(HALF|DOUBLE)|[SU]?(CHAR|SHRT|INT|L?LONG)_(MIN|MAX))$/;
+  /^((FLT|DBL|HALF|FP|M|HUGE|METAL)_[A-Z\d_]+|MAX(HALF|DOUBLE)|[SU]?(CHAR|SHRT|INT|L?LONG)_(MIN|MAX))$/;
 
 /** Types and other non-functions of namespace metal, which a global name would be ambiguous with. */
 const LIBRARY_TYPES = words(`

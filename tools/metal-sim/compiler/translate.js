@@ -27,6 +27,9 @@ const ATTRIBUTES = /\[\[([^[\]]*)\]\]/g;
 const TYPE = /(?:unsigned\s+)?[\w:]+(?:\s*<[^;(){}]*>)?/.source;
 const DECLARATOR = /(\w+)((?:\s*\[[^;[\]]*\])*)/g;
 
+// After a method's parameters, `thread` says what holds without it too.
+const METHOD_SPACE = /(?<=\)\s*(?:const\s+)?)thread(?=\s*(?:[{:;]|noexcept\b))/g;
+
 const newlinesOf = (/** @type {string} */ text) => text.replace(/[^\n]/g, '');
 
 /**
@@ -122,7 +125,7 @@ function translateAttributes(list, mode) {
  */
 function translate(preprocessed, mode) {
   const text = declareFunctionConstants(
-    placeThreadgroupVariables(nameInstantiations(preprocessed)),
+    placeThreadgroupVariables(nameInstantiations(preprocessed.replace(METHOD_SPACE, ''))),
     mode,
   );
   const tokens = `${STRING}|${ATTRIBUTES.source}|\\b(${Object.keys(KEYWORDS).join('|')})\\b`;

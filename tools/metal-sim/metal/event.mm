@@ -11,7 +11,7 @@ constexpr size_t kSignalsKept = 1024;
 
 @implementation SimEvent {
   std::mutex _mutex;
-  std::map<uint64_t, Clock> _signals;
+  std::map<uint64_t, Ended> _signals;
 }
 
 - (instancetype)init {
@@ -20,14 +20,12 @@ constexpr size_t kSignalsKept = 1024;
   return self;
 }
 
-- (void)signal:(uint64_t)value after:(Clock)clock {
+- (void)signal:(uint64_t)value after:(Ended)ended {
   const std::lock_guard lock(_mutex);
   const auto& [current, known] = *_signals.rbegin();
-  if (value < current) {
-    return reportViolation(concat("an event's value cannot fall from ", current, " to ", value));
-  }
-  join(clock, known);
-  _signals.emplace(value, std::move(clock));
+  if (value <= current) return;  // an event never falls
+  ended.add(known);
+  _signals.emplace(value, std::move(ended));
   if (_signals.size() > kSignalsKept) _signals.erase(_signals.begin());
 }
 
@@ -46,7 +44,7 @@ constexpr size_t kSignalsKept = 1024;
 }
 
 - (void)setSignaledValue:(uint64_t)value {
-  [self signal:value after:hostClock()];
+  [self signal:value after:knownToHost()];
   wakeQueues();
 }
 

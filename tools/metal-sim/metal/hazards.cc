@@ -1,6 +1,7 @@
 #include "metal/hazards.h"
 
 #include <algorithm>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
@@ -11,7 +12,8 @@ namespace {
 
 struct Host {
   std::mutex mutex;
-  Clock clock;  // has an entry for each queue that is alive, and no other
+  Ended ended;
+  std::set<uint64_t> queues;  // those that are alive
   uint64_t queuesMade = 0;
 };
 
@@ -22,70 +24,91 @@ auto withHost(Use use) {
   return use(host);
 }
 
-bool covers(const Clock& clock, uint64_t queue, uint64_t pass) {
-  const auto found = clock.find(queue);
-  return found != clock.end() && found->second >= pass;
-}
+uint64_t queueOf(Pass pass) { return pass >> 32; }
 
 }  // namespace
 
-void join(Clock& clock, const Clock& other) {
-  for (const auto& [queue, passes] : other) clock[queue] = std::max(clock[queue], passes);
+void Ended::add(Pass first, Pass end) {
+  if (first == end) return;
+  auto next = ranges_.upper_bound(first);
+  if (next != ranges_.begin() && std::prev(next)->second >= first) --next;
+  for (; next != ranges_.end() && next->first <= end; next = ranges_.erase(next)) {
+    first = std::min(first, next->first);
+    end = std::max(end, next->second);
+  }
+  ranges_[first] = end;
 }
 
-Clock hostClock() {
-  return withHost([](Host& host) { return host.clock; });
+void Ended::add(const Ended& other) {
+  for (const auto& [first, end] : other.ranges_) add(first, end);
 }
 
-void tellHost(const Clock& clock) {
+bool Ended::has(Pass pass) const {
+  const auto next = ranges_.upper_bound(pass);
+  return next != ranges_.begin() && std::prev(next)->second > pass;
+}
+
+void Ended::keep(const std::set<uint64_t>& queues) {
+  std::erase_if(ranges_, [&](const auto& range) { return !queues.contains(queueOf(range.first)); });
+}
+
+Ended knownToHost() {
+  return withHost([](Host& host) { return host.ended; });
+}
+
+void tellHost(const Ended& ended) {
   withHost([&](Host& host) {
-    for (auto& [queue, passes] : host.clock) {
-      if (covers(clock, queue, passes)) passes = clock.at(queue);
-    }
+    host.ended.add(ended);
+    host.ended.keep(host.queues);
   });
 }
 
 Timeline::Timeline()
-    : queue_(withHost(
-          [](Host& host) { return host.clock.emplace(host.queuesMade++, 0).first->first; })) {}
+    : queue_(withHost([](Host& host) { return *host.queues.insert(host.queuesMade++).first; })),
+      next_(queue_ << 32) {}
 
 Timeline::~Timeline() {
-  withHost([this](Host& host) { host.clock.erase(queue_); });
+  withHost([this](Host& host) { host.queues.erase(queue_); });
 }
 
-Clock Timeline::afterwards() const {
-  Clock clock = ended_;
-  clock[queue_] = pass_;
-  return clock;
+void Timeline::beginCommandBuffer(const Ended& knownAtCommit) {
+  firstOfCommandBuffer_ = next_;
+  ended_ = knownAtCommit;
+}
+
+Ended Timeline::endedSince(Pass first) const {
+  Ended ended = ended_;
+  ended.add(first, next_);
+  return ended;
 }
 
 Footprint* History::watch() {
-  const bool canRace = !tracked_ || withHost([](Host& host) { return host.clock.size() > 1; });
+  const bool canRace = !tracked_ || withHost([](Host& host) { return host.queues.size() > 1; });
   return canRace ? &noted_ : nullptr;
 }
 
-std::string History::settle(const Timeline& timeline, const Clock& past) {
+std::string History::settle(const Timeline& timeline, const Ended& past) {
   if (noted_.isEmpty()) return {};
   Footprint touched = std::exchange(noted_, {});
-  const Clock alive = hostClock();
-  std::erase_if(uses_, [&](const Use& use) {
-    return covers(past, use.queue, use.pass) || !alive.contains(use.queue);
+  const Pass running = timeline.next_ - 1;
+  withHost([&](Host& host) {
+    std::erase_if(uses_, [&](const Use& use) {
+      return past.has(use.pass) || !host.queues.contains(queueOf(use.pass));
+    });
   });
 
   for (const Use& use : uses_) {
-    const bool isOwn = use.queue == timeline.queue_;
-    if (isOwn && (tracked_ || use.pass == timeline.pass_)) continue;
-    if (covers(timeline.ended_, use.queue, use.pass)) continue;
+    const bool isOwn = queueOf(use.pass) == timeline.queue_;
+    if (use.pass == running || (isOwn && tracked_) || timeline.ended_.has(use.pass)) continue;
     if (!touched.conflictsWith(use.footprint)) continue;
     return isOwn ? "is untracked, and races with an earlier encoder of its queue"
                  : "races with work on another queue";
   }
 
-  if (!uses_.empty() && uses_.back().queue == timeline.queue_ &&
-      uses_.back().pass == timeline.pass_) {
+  if (!uses_.empty() && uses_.back().pass == running) {
     uses_.back().footprint.add(touched);
   } else {
-    uses_.push_back({timeline.queue_, timeline.pass_, std::move(touched)});
+    uses_.push_back({running, std::move(touched)});
   }
   return {};
 }

@@ -2,11 +2,14 @@
 //
 // Metal orders two passes that touch a buffer only if they are of one queue and the buffer is
 // tracked. Otherwise the first must be known to have ended before the second begins: through an
-// event, or because the host saw it end and only then committed the second.
+// event, or because the host saw it end and only then committed the second. As Apple
+// documents them, a signal follows only the passes of its own command buffer, and a wait holds back
+// only those.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,14 +17,26 @@
 
 namespace metalsim {
 
-// For each queue, how many of its passes are known to have ended.
-using Clock = std::map<uint64_t, uint64_t>;
+// The number of a queue in the high half, and in the low half a count of its passes.
+using Pass = uint64_t;
 
-void join(Clock& clock, const Clock& other);
+// The passes that are known to have ended.
+class Ended {
+ public:
+  void add(Pass first, Pass end);
+  void add(const Ended& other);
+  bool has(Pass pass) const;
+
+  // Forgets the passes of other queues than these.
+  void keep(const std::set<uint64_t>& queues);
+
+ private:
+  std::map<Pass, Pass> ranges_;  // from first to end, and never adjacent
+};
 
 // What the host knows. All of its threads count as one.
-Clock hostClock();
-void tellHost(const Clock& clock);
+Ended knownToHost();
+void tellHost(const Ended& ended);
 
 // The passes of one queue, numbered as they run.
 class Timeline {
@@ -31,20 +46,25 @@ class Timeline {
   Timeline& operator=(const Timeline&) = delete;
   ~Timeline();
 
-  void beginPass() { pass_++; }
+  void beginCommandBuffer(const Ended& knownAtCommit);
+  void beginPass() { next_++; }
 
-  // Later passes begin after all that `clock` knows of.
-  void follow(const Clock& clock) { join(ended_, clock); }
+  // The command buffer's later passes begin after these.
+  void follow(const Ended& ended) { ended_.add(ended); }
 
-  // What is known once the passes so far have ended.
-  Clock afterwards() const;
+  // What a signal from here tells its waiters, and what the command buffer's end tells the host.
+  Ended atSignal() const { return endedSince(firstOfCommandBuffer_); }
+  Ended atCompletion() const { return endedSince(queue_ << 32); }
 
  private:
   friend class History;
 
+  Ended endedSince(Pass first) const;
+
   uint64_t queue_;
-  uint64_t pass_ = 0;
-  Clock ended_;
+  Pass next_;
+  Pass firstOfCommandBuffer_ = 0;
+  Ended ended_;  // before the running pass
 };
 
 // The passes that have touched one buffer, and that a later one could still race with.
@@ -57,12 +77,11 @@ class History {
 
   // Files what was noted under the queue's running pass, and returns the violation if it races.
   // `past` is what has ended before all work that is still to run.
-  std::string settle(const Timeline& timeline, const Clock& past);
+  std::string settle(const Timeline& timeline, const Ended& past);
 
  private:
   struct Use {
-    uint64_t queue;
-    uint64_t pass;
+    Pass pass;
     Footprint footprint;
   };
 

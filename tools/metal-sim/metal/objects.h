@@ -20,7 +20,7 @@ struct Run {
   const Settings& settings;
   Work& spent;         // by its command buffer
   Timeline& timeline;  // of its queue
-  const Clock& past;   // what has ended before all work that is still to run
+  const Ended& past;   // what has ended before all work that is still to run
 };
 
 // Encoded work. It holds on to what it uses, and returns its violation if it has one.
@@ -52,7 +52,7 @@ id<MTLDevice> theDevice() NS_RETURNS_RETAINED;
 @end
 
 @interface SimEvent : SimObject <MTLSharedEvent>
-- (void)signal:(uint64_t)value after:(metalsim::Clock)clock;
+- (void)signal:(uint64_t)value after:(metalsim::Ended)ended;
 // If it has, the waiter's later passes follow the signal that took it there.
 - (bool)hasReached:(uint64_t)value telling:(metalsim::Timeline&)waiter;
 @end

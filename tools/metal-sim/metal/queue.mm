@@ -16,11 +16,11 @@ using namespace metalsim;
 @interface SimCommandBuffer () {
  @public
   SimQueue* _queue;
-  Clock _knownAtCommit;
+  Ended _knownAtCommit;
   std::atomic<bool> _finished;  // its handlers have returned too
 }
 // Runs it to its end, or to a wait that must go on. False if it got no further.
-- (bool)advanceAfter:(const Clock&)past;
+- (bool)advanceAfter:(const Ended&)past;
 // Fails it for the wait that it is at.
 - (void)timeOut;
 @end
@@ -68,7 +68,7 @@ class Gpu {
   void commit(SimCommandBuffer* commandBuffer) {
     {
       const std::lock_guard lock(mutex_);
-      commandBuffer->_knownAtCommit = hostClock();
+      commandBuffer->_knownAtCommit = knownToHost();
       committed_.push_back(commandBuffer);
     }
     wake();
@@ -132,7 +132,7 @@ class Gpu {
 
   bool advance(SimCommandBuffer* commandBuffer) {
     std::unique_lock lock(mutex_);
-    const Clock past = committed_.front()->_knownAtCommit;
+    const Ended past = committed_.front()->_knownAtCommit;
     lock.unlock();
     const bool advanced = [commandBuffer advanceAfter:past];
     lock.lock();
@@ -220,7 +220,7 @@ void metalsim::wakeQueues() { immortal<Gpu>().wake(); }
   std::vector<Step> _steps;
   size_t _stepsDone;
   Work _spent;
-  Clock _knownAtEnd;
+  Ended _knownAtEnd;
   std::vector<MTLCommandBufferHandler> _handlers;
   NSError* _failure;  // others may see it once the status is Error
   bool _encoding;
@@ -282,7 +282,7 @@ void metalsim::wakeQueues() { immortal<Gpu>().wake(); }
 - (void)encodeSignalEvent:(id<MTLEvent>)event value:(uint64_t)value {
   if (![self accept:event for:"encodeSignalEvent"]) return;
   _steps.push_back({[=](const Run& run) {
-    [static_cast<SimEvent*>(event) signal:value after:run.timeline.afterwards()];
+    [static_cast<SimEvent*>(event) signal:value after:run.timeline.atSignal()];
     return std::string();
   }});
 }
@@ -346,10 +346,10 @@ void metalsim::wakeQueues() { immortal<Gpu>().wake(); }
   tellHost(_knownAtEnd);
 }
 
-- (bool)advanceAfter:(const Clock&)past {
+- (bool)advanceAfter:(const Ended&)past {
   Timeline& timeline = _queue->_timeline;
   if (_status.exchange(MTLCommandBufferStatusScheduled) == MTLCommandBufferStatusCommitted) {
-    timeline.follow(_knownAtCommit);
+    timeline.beginCommandBuffer(_knownAtCommit);
     [self checkWorkingSet];
   }
   const Settings settings = currentSettings();
@@ -380,7 +380,7 @@ void metalsim::wakeQueues() { immortal<Gpu>().wake(); }
 
 - (void)finish {
   _steps.clear();
-  _knownAtEnd = _queue->_timeline.afterwards();
+  _knownAtEnd = _queue->_timeline.atCompletion();
   withState([&](State& state) {
     state.counters.work.add(_spent);
     state.counters.peakCommandBuffer.raiseTo(_spent);

@@ -11,7 +11,10 @@ namespace metalsim {
 template <class T>
 struct alignas(2 * sizeof(T)) Elements {
   METALSIM_INLINE T operator[](uint index) const { return values[index]; }
-  METALSIM_INLINE T& operator[](uint index) { return values[index]; }
+  METALSIM_INLINE T& operator[](uint index) {
+    static_cast<void>(+values[index]);  // only a read is checked for the index just past the end
+    return values[index];
+  }
 
   METALSIM_INLINE ElementPair get() const { return {float(values[0]), float(values[1])}; }
   METALSIM_INLINE void set(ElementPair pair) {
