@@ -17,7 +17,7 @@
 #endif
 
 // Later versions only add members to the end of metalkv_api.
-#define METALKV_API_VERSION 1
+#define METALKV_API_VERSION 2
 
 #define METALKV_DEVICE_TAG_LOWER 0x8e3a52c7f1b04d69ULL
 #define METALKV_DEVICE_TAG_UPPER 0xb27d90e45a6c31f8ULL
@@ -33,6 +33,13 @@ typedef struct metalkv_buffer {
   void* contents;      // the host's address; with Metal, queued work may not have written it yet
   uint64_t bytes;
 } metalkv_buffer;
+
+// Where a tensor's elements lie, until you return to JavaScript. Others may share its buffer.
+typedef struct metalkv_tensor {
+  metalkv_buffer buffer;
+  uint64_t offset;  // in bytes, from the start of the buffer
+  uint64_t bytes;
+} metalkv_tensor;
 
 typedef struct metalkv_memory {
   void* native;  // an id<MTLBuffer> in shared storage, which is retained; on the CPU, a pointer
@@ -59,6 +66,27 @@ typedef struct metalkv_api {
   // Makes a value for `device.wrap(value, shape, dtype)`, a tensor that shares your memory.
   // `release` is not called if this fails, and must not call into JavaScript.
   bool (*wrap)(napi_env env, napi_value device, const metalkv_memory* memory, napi_value* result);
+
+  // Since version 2.
+
+  // Like `wrap`, for the `memory->bytes` bytes that start at `offset`, a multiple of 4.
+  bool (*wrap_at)(napi_env env, napi_value device, const metalkv_memory* memory, uint64_t offset,
+                  napi_value* result);
+
+  // The memory behind `tensor.handle`, for any tensor of that device that has an element.
+  bool (*get_tensor)(napi_env env, napi_value device, napi_value tensor, metalkv_tensor* result);
+
+  // These two order metal-kv's work against a command queue of your own, through an
+  // id<MTLSharedEvent> of yours. Only a device's first call waits, for work that is already
+  // running. On the CPU backend both ignore the event, and wait for queued work as `begin_work`
+  // does.
+
+  // Gives the event this value once all earlier work of metal-kv has ended, and commits that work.
+  bool (*signal_event)(napi_env env, napi_value device, void* event, uint64_t value);
+
+  // Holds back all later work of metal-kv, and the host's reads and writes of its memory, until the
+  // event has this value. Commit the work that signals it before you return to JavaScript.
+  bool (*wait_for_event)(napi_env env, napi_value device, void* event, uint64_t value);
 } metalkv_api;
 
 // The functions for `device.handle`. NULL, with an error pending, for any other value.

@@ -105,6 +105,19 @@ export class Tensor extends Handle {
     return this.size * bytesOf(this.dtype);
   }
 
+  /** For `get_tensor` in `metal_kv.h`, through which an engine's kernels read and write it. */
+  get handle(): object {
+    assertLive(this);
+    // The pool may move a block, so the addon asks where it is each time.
+    return () => {
+      assertLive(this);
+      const block = this.#block;
+      if (!block) throw expected('tensor', 'at least one element', this.shape);
+      const buffer = this[LIFETIME].context.driver.bufferHandle(block.slab.buffer);
+      return [buffer, block.offset, this.byteLength];
+    };
+  }
+
   /** Replaces its contents, in order with queued work. Floats are converted to its dtype. */
   write(data: HostData): void {
     const values = hostValues('data', data, this.dtype);

@@ -142,7 +142,7 @@ napi_value adopt(const Napi::CallbackInfo& info) {
   }
   if (!memory.allocation) throw Error("ERR_STATE", "The memory already belongs to a tensor");
   const uint64_t needed = integerOf(info[2], "bytes");
-  if (const uint64_t size = memory.allocation->buffer().size(); size < needed) {
+  if (const uint64_t size = memory.allocation->size(); size < needed) {
     throw Error("ERR_SHAPE_MISMATCH", "The shape needs " + std::to_string(needed) +
                                           " bytes, but the memory has " + std::to_string(size));
   }

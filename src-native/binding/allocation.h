@@ -16,8 +16,9 @@ enum class Access : uint8_t { Read, Write };
 class Allocation : public std::enable_shared_from_this<Allocation> {
  public:
   // `onFree` runs after the buffer is gone; it hands wrapped memory back to its engine.
-  explicit Allocation(std::unique_ptr<Buffer> buffer, std::function<void()> onFree = {})
-      : buffer_(std::move(buffer)), onFree_(std::move(onFree)) {}
+  explicit Allocation(std::unique_ptr<Buffer> buffer, std::function<void()> onFree = {},
+                      uint64_t origin = 0)
+      : buffer_(std::move(buffer)), onFree_(std::move(onFree)), origin_(origin) {}
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
 
@@ -27,6 +28,9 @@ class Allocation : public std::enable_shared_from_this<Allocation> {
   }
 
   Buffer& buffer() const { return *buffer_; }
+  // JavaScript sees the buffer from this byte on, which is 0 unless an engine wrapped a part of it.
+  uint64_t origin() const { return origin_; }
+  uint64_t size() const { return buffer_->size() - origin_; }
   Ticket lastUse() const { return lastUse_; }
 
   // The ticket that has to complete before the host may access these bytes.
@@ -58,6 +62,7 @@ class Allocation : public std::enable_shared_from_this<Allocation> {
 
   std::unique_ptr<Buffer> buffer_;
   std::function<void()> onFree_;
+  uint64_t origin_;
   std::vector<Granule> granules_;  // empty until work on the buffer is first queued
   Ticket lastUse_ = 0;
 };

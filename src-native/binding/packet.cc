@@ -140,14 +140,14 @@ Allocation& PacketReader::allocation() { return *device_.find(size("buffer")); }
 Touch PacketReader::range(Allocation& allocation, uint64_t bytes, uint32_t alignment,
                           Access access) {
   const uint64_t offset = size("offset");
-  const uint64_t limit = allocation.buffer().size();
+  const uint64_t limit = allocation.size();
   if (bytes > limit || offset > limit - bytes) {
     throw Error("ERR_OUT_OF_RANGE", std::to_string(bytes) + " bytes at offset " +
                                         std::to_string(offset) + " do not fit a buffer of " +
                                         std::to_string(limit));
   }
   expect(((offset | bytes) & (alignment - 1)) == 0, "a range of whole, aligned elements");
-  return touches.emplace_back(Touch{&allocation, offset, bytes, access});
+  return touches.emplace_back(Touch{&allocation, allocation.origin() + offset, bytes, access});
 }
 
 std::span<std::byte> PacketReader::hostArray() {

@@ -91,6 +91,11 @@ class Backend {
 
   // On the CPU this waits for all queued work, and the engine then uses pointers.
   virtual Turn yieldTurn() = 0;
+
+  // In an engine's turn, waits for or signals its id<MTLSharedEvent>. A signal is flushed, since
+  // the engine's queue needs it. The CPU has no events.
+  enum class EventUse : uint8_t { Wait, Signal };
+  virtual void useEvent(EventUse /*use*/, void* /*event*/, uint64_t /*value*/) {}
 };
 
 std::unique_ptr<Backend> openCpuBackend(const BackendOptions& options);

@@ -102,10 +102,10 @@ class MetalBackend final : public Backend {
       };
       expect(buffer != nil && buffer.device.registryID == device_.registryID, "of this device");
       expect(buffer.storageMode == MTLStorageModeShared, "in shared storage");
-      // Nothing else would order the engine's encoders with ours.
-      expect(buffer.hazardTrackingMode != MTLHazardTrackingModeUntracked, "with hazard tracking");
       expect(buffer.length >= bytes, "of at least " + std::to_string(bytes) + " bytes, received " +
                                          std::to_string(buffer.length));
+      if (buffer.hazardTrackingMode == MTLHazardTrackingModeUntracked)
+        context_->stream.orderPasses();
       return std::make_unique<MetalBuffer>(buffer, bytes);
     });
   }
@@ -116,6 +116,18 @@ class MetalBackend final : public Backend {
       stream.checkHealth();
       id<MTLCommandBuffer> commands = stream.commandBuffer();
       return Turn{(__bridge void*)commands, stream.latest()};
+    });
+  }
+
+  void useEvent(EventUse use, void* native, uint64_t value) override {
+    if (native == nullptr) throw Error("ERR_INVALID_ARGUMENT", "Expected an MTLSharedEvent");
+    inPool([&] {
+      id<MTLSharedEvent> event = (__bridge id<MTLSharedEvent>)native;
+      context_->stream.orderPasses();
+      id<MTLCommandBuffer> commands = context_->stream.commandBuffer();
+      if (use == EventUse::Wait) return [commands encodeWaitForEvent:event value:value];
+      [commands encodeSignalEvent:event value:value];
+      context_->stream.flush();
     });
   }
 

@@ -11,6 +11,7 @@
 
 #include "core/backend.h"
 #include "metal/objc.h"
+#include "metal/pass-order.h"
 #include "params.h"
 
 namespace metalkv::mtl {
@@ -44,6 +45,9 @@ class Stream {
   // Counts commands that were encoded, and commits if the command buffer has grown large.
   void encoded(uint64_t commands, uint64_t multiplyAdds);
 
+  // From now on each encoder begins after all before it have ended, whatever they touch.
+  void orderPasses();
+
   void flush();
   Ticket completed();
   void wait(Ticket ticket);
@@ -76,6 +80,7 @@ class Stream {
   void retireEnded();
 
   id<MTLCommandQueue> queue_;
+  PassOrder order_;
   id<MTLCommandBuffer> open_;
   id<MTLComputeCommandEncoder> encoder_;
   std::array<Bound, gpu::kArgumentCount> bound_;

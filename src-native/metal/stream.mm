@@ -13,7 +13,7 @@ constexpr uint64_t kMaxCommands = 8192;
 
 }  // namespace
 
-Stream::Stream(id<MTLDevice> device) : queue_([device newCommandQueue]) {
+Stream::Stream(id<MTLDevice> device) : queue_([device newCommandQueue]), order_(device) {
   if (queue_ == nil) throw Error("ERR_DEVICE", "Metal could not make a command queue");
 }
 
@@ -34,13 +34,13 @@ Ticket Stream::open() {
 id<MTLCommandBuffer> Stream::commandBuffer() {
   open();
   endEncoder();
+  order_.beforePass(open_);
   return open_;
 }
 
 id<MTLComputeCommandEncoder> Stream::computeEncoder() {
   if (encoder_ == nil) {
-    open();
-    encoder_ = [open_ computeCommandEncoder];
+    encoder_ = [commandBuffer() computeCommandEncoder];
     if (encoder_ == nil) throw Error("ERR_DEVICE", "Metal could not make a compute encoder");
     bound_.fill({});
   }
@@ -74,9 +74,16 @@ void Stream::endEncoder() {
   encoder_ = nil;
 }
 
+void Stream::orderPasses() {
+  if (order_.isEnforced()) return;
+  waitForEnd(latest_);  // what is committed already will send no signal
+  order_.enforce();
+}
+
 void Stream::flush() {
   if (open_ == nil) return;
   endEncoder();
+  order_.beforeCommit(open_);
   [open_ commit];
   {
     const std::lock_guard lock(mutex_);
@@ -128,6 +135,7 @@ void Stream::retireEnded() {
     if (status != MTLCommandBufferStatusCompleted && status != MTLCommandBufferStatusError) return;
     if (status == MTLCommandBufferStatusError && failure_.empty()) {
       failure_ = "GPU work failed: " + describe(oldest.commands.error);
+      order_.abandon();
     }
     if (failure_.empty()) completed_ = oldest.ticket;
     inFlight_.pop_front();

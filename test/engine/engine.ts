@@ -27,6 +27,8 @@ export function scoreAt(position, first = 0) {
 class Engine {
   path;
   addon;
+  /** Whether its new buffers are without hazard tracking, as all of MLX's are. */
+  untracked = false;
 
   async load(backend) {
     this.path = await buildEngine(backend);
@@ -37,7 +39,7 @@ class Engine {
   /** A buffer of the engine's, and a tensor over it. Disposing it lets go of both. */
   share(device, shape, dtype = 'f32') {
     const bytes = sizeOf(shape) * (dtype === 'f32' ? 4 : 2);
-    const id = this.addon.allocate(device.handle, bytes);
+    const id = this.addon.allocate(device.handle, bytes, this.untracked);
     const tensor = device.wrap(this.addon.wrap(device.handle, id, bytes), shape, dtype);
     const dispose = () => {
       tensor.dispose();
@@ -93,5 +95,9 @@ class Engine {
 export function engineFor(backend) {
   const engine = new Engine();
   beforeAll(() => engine.load(backend), 600_000);
+  afterEach(() => {
+    engine.untracked = false;
+    engine.addon.useQueue();
+  });
   return engine;
 }

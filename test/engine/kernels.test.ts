@@ -26,8 +26,25 @@ test('metal_kv.h is plain C', async () => {
   expect(stderr).toBe('');
 });
 
-describeBackends("an engine's own kernels", (open, backend) => {
+const SETUPS = [
+  { untracked: false, ownQueue: false },
+  { untracked: true, ownQueue: false },
+  { untracked: false, ownQueue: true },
+  { untracked: true, ownQueue: true },
+];
+
+describeBackends("an engine's own kernels", (openDevice, backend) => {
   const engine = engineFor(backend);
+  describe.each(SETUPS)('with %j', (setup) => testKernels(engine, openDevice, backend, setup));
+});
+
+function testKernels(engine, openDevice, backend, { untracked, ownQueue }) {
+  function open(options?) {
+    const device = openDevice(options);
+    engine.untracked = untracked;
+    if (ownQueue) engine.addon.useQueue(device.handle, 'ordered');
+    return device;
+  }
 
   test('produce K/V that the cache appends from their buffers', () => {
     const device = open();
@@ -107,7 +124,7 @@ describeBackends("an engine's own kernels", (open, backend) => {
     },
   );
 
-  test('run a whole step with the cache in one command buffer, with nothing through the host', async () => {
+  test('run a whole step with the cache, with nothing through the host', async () => {
     const device = open({ pageTokens: 4 });
     using cache = new KVCache(device, GEOMETRY);
     const before = device.stats();
@@ -129,7 +146,7 @@ describeBackends("an engine's own kernels", (open, backend) => {
 
     // No kernel has run yet, so the host cannot have seen anything that one wrote.
     if (backend === 'metal' && simulator) {
-      expect(simulator.counters()).toMatchObject({ commandBuffers: 1, commits: 0, waits: 0 });
+      expect(simulator.counters()).toMatchObject({ waits: 0, work: { deviceBytesWritten: 0 } });
     }
     await device.finished();
     expect(take(scores.tensor)).toEqual(scoresOf(range(0, 10)));
@@ -139,8 +156,12 @@ describeBackends("an engine's own kernels", (open, backend) => {
       expected.reduce((sum, x) => sum + x * x, 0),
       1,
     );
-    const commandBuffers = before.commandBuffers + (backend === 'metal' ? 1 : 0);
-    expect(device.stats()).toMatchObject({ commandBuffers, bytesCopied: 0 });
+    // On a queue of its own, each of the engine's kernels has metal-kv commit what came before.
+    const commandBuffers = backend === 'cpu' ? 0 : 1 + (ownQueue ? 15 : 0);
+    expect(device.stats()).toMatchObject({
+      commandBuffers: before.commandBuffers + commandBuffers,
+      bytesCopied: 0,
+    });
   });
 
   test('wait for a long append that is still queued', () => {
@@ -165,4 +186,105 @@ describeBackends("an engine's own kernels", (open, backend) => {
     const results = await Promise.all([odd.tensor.read(), busy.tensor.read()]);
     expect(results.map((values) => Array.from(values))).toEqual([[1, 2, 3], produced(0, 1)]);
   });
-});
+
+  test('share parts of one buffer as queries, keys, values and the result', () => {
+    const device = open();
+    using cache = new KVCache(device, GEOMETRY);
+    const id = engine.addon.allocate(device.handle, 4 + 8 * TOKEN_BYTES, untracked);
+    // None starts at a multiple of 8.
+    const part = (token, count, first?) => {
+      const offset = 4 + token * TOKEN_BYTES;
+      const memory = engine.addon.wrap(device.handle, id, count * TOKEN_BYTES, offset);
+      const tensor = device.wrap(memory, [1, count, GEOMETRY.kvHeads, GEOMETRY.headDim]);
+      if (first !== undefined) engine.addon.produce(device.handle, id, offset, tensor.size, first);
+      return tensor;
+    };
+    using query = part(0, 1, 3);
+    using out = part(1, 1);
+    using keys = part(2, 3, 0);
+    using values = part(5, 3, VALUES);
+    cache.append(keys, values);
+    cache.attend(query, { scale: 1 / 1000, out });
+    expect(maxError(out.toFloat32Array(), attention(produced(0, 1, 3), 3))).toBeLessThan(1e-3);
+
+    // Neither the result nor the host's write has touched its neighbours.
+    query.write(produced(0, 1, 9));
+    using whole = device.wrap(engine.addon.wrap(device.handle, id, 4 + 8 * TOKEN_BYTES), [
+      1 + 8 * WIDTH,
+    ]);
+    expect(Array.from(whole.toFloat32Array().subarray(1))).toEqual([
+      ...produced(0, 1, 9),
+      ...out.toFloat32Array(),
+      ...produced(0, 3),
+      ...produced(0, 3, VALUES),
+    ]);
+
+    engine.addon.produce(device.handle, { tensorHandle: keys.handle }, TOKEN_BYTES, WIDTH, 40);
+    expect(take(keys).slice(WIDTH, 2 * WIDTH)).toEqual(produced(0, 1, 40));
+    engine.addon.free(id);
+  });
+
+  test('write and read tensors that metal-kv allocated', () => {
+    const device = open();
+    using cache = new KVCache(device, GEOMETRY);
+    const [keys, values] = [0, VALUES].map((first) => {
+      const tensor = device.tensor(new Float32Array(5 * WIDTH), [1, 5, 2, 4]);
+      engine.addon.produce(device.handle, { tensorHandle: tensor.handle }, 0, tensor.size, first);
+      return tensor;
+    });
+    cache.append(keys, values);
+    using query = engine.project(device, 0, 1, 3);
+    using attended = cache.attend(query.tensor, { scale: 1 / 1000 });
+    using square = engine.share(device, [1]);
+    engine.addon.score(
+      device.handle,
+      { tensorHandle: attended.handle },
+      0,
+      0,
+      square.id,
+      0,
+      1,
+      WIDTH,
+    );
+    const expected = attention(produced(0, 1, 3), 5).reduce((sum, x) => sum + x * x, 0);
+    expect(take(square.tensor)[0]).toBeCloseTo(expected, 1);
+    expect([take(keys), take(values)]).toEqual([produced(0, 5), produced(0, 5, VALUES)]);
+  });
+
+  test('keep their place among command buffers that are committed and not waited for', async () => {
+    const device = open();
+    using cache = new KVCache(device, GEOMETRY);
+    using token = device.tensor(produced(0, 1), [1, 1, 2, 4]);
+    const pending: Promise<void>[] = [];
+    for (const position of range(1, 4)) {
+      cache.append(token, token);
+      pending.push(device.finished());
+      engine.addon.produce(
+        device.handle,
+        { tensorHandle: token.handle },
+        0,
+        WIDTH,
+        position * WIDTH,
+      );
+      pending.push(device.finished());
+    }
+    await Promise.all(pending);
+    expect(contents(cache)).toEqual([produced(0, 3), produced(0, 3)]);
+  });
+
+  test('hand a result from one command buffer to the next, and to a copy', async () => {
+    const device = open();
+    using cache = new KVCache(device, GEOMETRY);
+    using next = new KVCache(device, GEOMETRY);
+    engine.write(cache, 4);
+    using query = engine.project(device, 0, 1, 3);
+    using out = engine.share(device, query.tensor.shape);
+    cache.attend(query.tensor, { scale: 1 / 1000, out: out.tensor });
+    const first = out.tensor.read();
+    next.append(out.tensor, out.tensor);
+    cache.attend(query.tensor, { scale: 1, out: out.tensor });
+    const [stored] = contents(next);
+    expect(maxError(stored, attention(produced(0, 1, 3), 4))).toBeLessThan(1e-3);
+    expect(Array.from(await first)).toEqual(stored);
+  });
+}

@@ -1,5 +1,6 @@
 import { join } from 'node:path';
 import { KVCache } from 'metal-kv';
+import { contextOf } from '../../lib/device/device';
 import { describeBackends, environmentFor, simulator } from '../support/devices';
 import { expectError } from '../support/errors';
 import { range } from '../support/lists';
@@ -152,7 +153,70 @@ describeBackends('the lifetimes of what an engine shares', (open, backend) => {
     engine.addon.free(id);
   });
 
+  test('a part of a buffer must lie within it, and a tensor within the part', () => {
+    const device = open();
+    const releases = countReleases();
+    const id = engine.addon.allocate(device.handle, 16);
+    const wrap = (bytes, offset) => () => engine.addon.wrap(device.handle, id, bytes, offset);
+    expectRefusal(wrap(4, 2), 'ERR_INVALID_ARGUMENT', /multiple of 4/);
+    expectRefusal(wrap(8, -4), 'ERR_INVALID_ARGUMENT', /ends before byte 2\^53/);
+    if (backend === 'metal') expectRefusal(wrap(8, 12), 'ERR_INVALID_ARGUMENT', /20 bytes/);
+
+    const memory = wrap(8, 8)();
+    expectError(() => device.wrap(memory, [3]), 'ERR_SHAPE_MISMATCH', /12 bytes.*has 8/);
+    device.wrap(memory, [2]).dispose();
+    expect(releases()).toBe(1);
+    engine.addon.free(id);
+  });
+
+  test('a tensor’s handle is refused if it is stale, empty, forged or of another device', () => {
+    const [device, other] = [open(), open()];
+    const produce = (on, tensorHandle) => () =>
+      engine.addon.produce(on.handle, { tensorHandle }, 0, 1, 0);
+    const tensor = device.tensor([7], [1]);
+    const { handle } = tensor;
+    const [buffer] = (handle as () => unknown[])();
+    const forged = [() => {}, () => [], () => [buffer, -4, 4], () => [buffer, 0, 2 ** 50]];
+    for (const wrong of [undefined, 1, {}, tensor, device.handle, buffer, ...forged]) {
+      expectRefusal(produce(device, wrong), 'ERR_INVALID_ARGUMENT', /a tensor's handle/);
+    }
+    expectRefusal(produce(other, handle), 'ERR_INCOMPATIBLE', /another device/);
+    using empty = device.tensor([], [0]);
+    expectRefusal(produce(device, empty.handle), 'ERR_INVALID_ARGUMENT', /at least one element/);
+
+    expect(take(tensor)).toEqual([7]);
+    expectRefusal(produce(device, handle), 'ERR_DISPOSED', /tensor/);
+    expectError(() => tensor.handle, 'ERR_DISPOSED');
+  });
+
   if (simulated) {
+    test.each(['signal_event', 'wait_for_event'])('a queue that forgets %s races', (forgotten) => {
+      const device = open();
+      simulator.configure({ quiet: true });
+      using cache = new KVCache(device, GEOMETRY);
+      engine.untracked = true;
+      engine.addon.useQueue(device.handle, forgotten);
+      using token = engine.project(device, 0, 1);
+      cache.append(token.tensor, token.tensor);
+      engine.addon.produce(device.handle, token.id, 0, WIDTH, 1);
+      cache.append(token.tensor, token.tensor);
+      device.dispose();
+      simulator.drain();
+      expect(simulator.violations()[0]).toMatch(/races with/);
+    });
+
+    test('a failure leaves no later work waiting for an untracked buffer', () => {
+      const device = open();
+      engine.untracked = true;
+      using shared = engine.project(device, 0, 1);
+      simulator.configure({ failCommandBuffer: 1, eventTimeoutMs: 1 });
+      // Unlike `finished`, this commits and leaves nobody waiting, so the failure is not yet seen.
+      contextOf(device).driver['addon'].flush(device.handle);
+      engine.addon.produce(device.handle, shared.id, 0, WIDTH, 1);
+      expectError(() => device.synchronize(), 'ERR_DEVICE', /injected/);
+      device.dispose();
+    });
+
     test('a failure of the engine’s command buffer fails the device, for both sides', () => {
       const device = open();
       using shared = engine.project(device, 0, 1);

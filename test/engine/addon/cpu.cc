@@ -13,8 +13,15 @@ float* floatsAt(Place place) {
 
 }  // namespace
 
-std::shared_ptr<void> allocate(void* /*device*/, uint64_t bytes) {
+std::shared_ptr<void> allocate(void* /*device*/, uint64_t bytes, bool /*untracked*/) {
   return {std::calloc(bytes, 1), [](void* memory) { std::free(memory); }};
+}
+
+Queue makeQueue(void* /*device*/) { return {}; }
+
+void submit(void* /*device*/, const Queue& /*queue*/, uint64_t /*after*/,
+            const std::function<void(Turn)>& encode) {
+  encode({});
 }
 
 void produce(Turn /*turn*/, Place target, uint32_t count, uint32_t first) {

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 namespace engine {
 
-// What metal-kv gave for this call. Both are null on the CPU backend.
+// Where the kernels of this call are encoded. Both are null on the CPU backend.
 struct Turn {
   void* device = nullptr;
   void* commandBuffer = nullptr;
@@ -19,7 +20,22 @@ struct Place {
 };
 
 // An id<MTLBuffer>, or memory of the host.
-std::shared_ptr<void> allocate(void* device, uint64_t bytes);
+std::shared_ptr<void> allocate(void* device, uint64_t bytes, bool untracked);
+
+// The engine's own id<MTLCommandQueue>, and the id<MTLSharedEvent> that orders it with metal-kv's.
+// Both are null on the CPU backend.
+struct Queue {
+  std::shared_ptr<void> queue;
+  std::shared_ptr<void> event;
+  uint64_t lastValue = 0;
+};
+
+Queue makeQueue(void* device);
+
+// Commits what `encode` encodes, between a wait for one value of the event and a signal of the
+// next.
+void submit(void* device, const Queue& queue, uint64_t after,
+            const std::function<void(Turn)>& encode);
 
 // Element i becomes (first + i) % 61 - 30, as f32.
 void produce(Turn turn, Place target, uint32_t count, uint32_t first);

@@ -54,14 +54,39 @@ void dispatch(Turn turn, const char* kernel, Sizes sizes, std::initializer_list<
   throw std::runtime_error("Metal could not build the engine's kernel");
 }
 
+std::shared_ptr<void> hold(id object) {
+  return {(__bridge_retained void*)object, [](void* owned) { (void)(__bridge_transfer id)owned; }};
+}
+
 }  // namespace
 
-std::shared_ptr<void> allocate(void* device, uint64_t bytes) {
+std::shared_ptr<void> allocate(void* device, uint64_t bytes, bool untracked) {
+  MTLResourceOptions options = MTLResourceStorageModeShared;
+  if (untracked) options |= MTLResourceHazardTrackingModeUntracked;
+  @autoreleasepool {
+    return hold([(__bridge id<MTLDevice>)device newBufferWithLength:bytes options:options]);
+  }
+}
+
+Queue makeQueue(void* device) {
   @autoreleasepool {
     id<MTLDevice> metal = (__bridge id<MTLDevice>)device;
-    id<MTLBuffer> buffer = [metal newBufferWithLength:bytes options:MTLResourceStorageModeShared];
-    return {(__bridge_retained void*)buffer,
-            [](void* owned) { (void)(__bridge_transfer id)owned; }};
+    return {hold([metal newCommandQueue]), hold([metal newSharedEvent])};
+  }
+}
+
+void submit(void* device, const Queue& queue, uint64_t after,
+            const std::function<void(Turn)>& encode) {
+  id<MTLSharedEvent> event = (__bridge id<MTLSharedEvent>)queue.event.get();
+  id<MTLCommandBuffer> commands = nil;
+  @autoreleasepool {
+    commands = [(__bridge id<MTLCommandQueue>)queue.queue.get() commandBuffer];
+    [commands encodeWaitForEvent:event value:after];
+  }
+  encode({device, (__bridge void*)commands});
+  @autoreleasepool {
+    [commands encodeSignalEvent:event value:after + 1];
+    [commands commit];
   }
 }
 
