@@ -101,12 +101,12 @@ describe('delete', () => {
     const all = [{ salt: 'a' }, image('cat'), image('dog')];
     for (const options of all) await prefixes.insert(cache, tokens, options);
     await prefixes.delete(cache, tokens, { ...image('cat'), from: 50 });
-    for (const _tier of ['memory', 'store']) {
+    for (const tier of ['memory', 'store']) {
+      if (tier === 'store') prefixes.clear();
       const matches = await Promise.all(
         all.map((options) => prefixes.match(cache, tokens, options)),
       );
       expect(matches.map(({ matched }) => matched)).toEqual([200, 20, 200]);
-      prefixes.clear();
     }
   });
 

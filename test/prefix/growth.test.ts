@@ -23,11 +23,11 @@ describeBackends('a conversation', (open) => {
     new PrefixCache(device, { maxBytes, namespace: 'test' });
 
   /** One request, whose labels are its tokens. `ends` says where it inserts. Gives what it reused. */
-  async function serve(prefixes, name, tokens, ends = async (_cache) => [tokens.length]) {
+  async function serve(prefixes, name, tokens, ends?) {
     using cache = new ModelCache(MODELS[name](prefixes.device));
     const reused = await prefixes.restore(cache, tokens);
     if (reused > 0) expect(labels(cache.layers[0])).toEqual([tokens.slice(0, reused)]);
-    for (const end of await ends(cache)) {
+    for (const end of ends ? await ends(cache) : [tokens.length]) {
       write(cache, tokens.slice(cache.offset, end));
       await prefixes.insert(cache, tokens);
     }
