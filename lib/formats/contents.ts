@@ -128,11 +128,15 @@ export function checkLayerCount(count: number): void {
 }
 
 /** Every range that there is to read, layer by layer. */
-function heldRanges({ layers }: Contents): PlaneRange[] {
-  return leavesOf(layers).flatMap(({ spec, fills }, layer) => {
+function heldRanges(layers: readonly LayerContents[]): PlaneRange[] {
+  return layers.flatMap(({ spec, fills }, layer) => {
     const held = fills.map((fill) => heldBy(spec, fill));
     return planeRangesOf(spec, layer, held);
   });
+}
+
+function heldBytes(layers: readonly LayerContents[]): number {
+  return heldRanges(layers).reduce((sum, range) => sum + bytesOfRange(range), 0);
 }
 
 /** Each range, with the part of `bytes` that is its own. */
@@ -164,7 +168,7 @@ export function watched(contents: Contents, { signal, onProgress, file }: Watch)
       await contents.read(ranges, target);
       await file?.requireUnchanged();
       if (!onProgress) return;
-      total ??= heldRanges(contents).reduce((sum, range) => sum + bytesOfRange(range), 0);
+      total ??= heldBytes(leavesOf(contents.layers));
       // mlx-lm's files have some tokens twice.
       onProgress(Math.min(1, (done += target.length) / total));
     },
@@ -208,9 +212,9 @@ export async function cacheOf(device: Device, contents: Contents): Promise<Cache
     await contents.read(ranges, target);
     return target;
   };
-  const fills = leavesOf(contents.layers).map(({ fills }) => fills);
-  await populate(cache, fills, async () => {
-    await upload(context, layers, parcelsOf(heldRanges(contents), PARCEL_BYTES), read, () => {});
+  const leaves = leavesOf(contents.layers);
+  await populate(cache, leaves, async () => {
+    await upload(context, layers, parcelsOf(heldRanges(leaves), PARCEL_BYTES), read, () => {});
   });
   return cache;
 }
@@ -227,10 +231,13 @@ export function construct(device: Device, tree: Tree<Blueprint>): Cache {
  */
 export async function populate(
   cache: Cache,
-  fills: readonly (readonly Fill[])[],
+  layers: readonly LayerContents[],
   write: () => Promise<void>,
 ): Promise<void> {
+  const fills = layers.map((layer) => layer.fills);
   try {
+    // Nothing is evicted for a file that cannot fit.
+    stackOf(cache).context.pool.checkPossible(1, heldBytes(layers));
     await stackOf(cache).populate(fills, async () => {
       await write();
       assertLive(cache);

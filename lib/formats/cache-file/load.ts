@@ -53,24 +53,16 @@ export async function loadCache(
 async function load(device: Device, source: Source, signal?: AbortSignal): Promise<LoadedCache> {
   const header = await readHeader(source);
   const manifest = await readManifest(source, header);
-  const { cache, fills, layout } = checkingHeader(source, () => {
+  const { cache, leaves, layout } = checkingHeader(source, () => {
     const layers = layersOf(manifest);
     const leaves = leavesOf(layers);
     const cache = construct(device, layers);
     stackOf(cache).layers.forEach((layer, i) => applyBound(layer, leaves[i]));
     const layout = new Layout(leaves);
     layout.checkTensors(header);
-    return { cache, fills: leaves.map(({ fills }) => fills), layout };
+    return { cache, leaves, layout };
   });
-  await populate(cache, fills, async () => {
-    // Nothing is evicted for a file that cannot fit.
-    const planes = header.tensors.slice(1, -1);
-    stackOf(cache).context.pool.checkPossible(
-      1,
-      planes.reduce((sum, { bytes }) => sum + bytes, 0),
-    );
-    await readLayers(source, cache, layout, signal);
-  });
+  await populate(cache, leaves, () => readLayers(source, cache, layout, signal));
   return { cache, metadata: manifest.metadata };
 }
 
