@@ -236,8 +236,6 @@ export async function populate(
 ): Promise<void> {
   const fills = layers.map((layer) => layer.fills);
   try {
-    // Nothing is evicted for a file that cannot fit.
-    stackOf(cache).context.pool.checkPossible(1, heldBytes(layers));
     await stackOf(cache).populate(fills, async () => {
       await write();
       assertLive(cache);

@@ -173,11 +173,6 @@ export class Pool {
     this.slabs.unreserve(Infinity);
   }
 
-  /** `assertRoom` for so many bytes, in pages of no particular size. */
-  checkPossible(bytes: number, count: number): void {
-    this.assertRoom([{ kind: 'pages', bytes: 16384, count: Math.floor((bytes * count) / 16384) }]);
-  }
-
   /** Up to `count` blocks from the room that the heap has already. */
   private takeFree(heap: Heap, bytes: number, count: number): Block[] {
     const freed = this.freed[heap];
