@@ -22,7 +22,19 @@ export class Totals {
   /** Each is the sum of the slabs' figure of that name. */
   takenBytes = 0;
   keptBytes = 0;
-  leastBytes = 0;
+  /** The slabs whose `leastBytes` has changed since it was last summed. */
+  readonly stale: Slab[] = [];
+  private least = 0;
+
+  get leastBytes(): number {
+    this.sumStale();
+    return this.least;
+  }
+
+  /** Evictability changes for each page of a restore, so its slabs are summed once, afterwards. */
+  sumStale(): void {
+    for (let slab; (slab = this.stale.pop());) this.least += slab.changeOfLeastBytes();
+  }
 }
 
 /** A range of a slab. Compaction may move it, so read `slab` and `offset` only when about to use them. */
@@ -32,6 +44,8 @@ export class Block {
   next: Block = this;
   /** Where it is in its slab's `beforeGaps`, or -1. */
   gapIndex = -1;
+  /** The room that it takes. */
+  readonly size: number;
   private pinCount = 0;
   private isEvictable = false;
 
@@ -39,7 +53,9 @@ export class Block {
     public slab: Slab,
     public offset: number,
     readonly bytes: number,
-  ) {}
+  ) {
+    this.size = footprint(bytes);
+  }
 
   /** A block that has no address yet. */
   static unplaced(bytes: number): Block {
@@ -48,10 +64,6 @@ export class Block {
 
   get isPlaced(): boolean {
     return this.next !== this;
-  }
-
-  get size(): number {
-    return footprint(this.bytes);
   }
 
   get end(): number {
@@ -69,7 +81,9 @@ export class Block {
   }
 
   set pins(count: number) {
-    this.recount(count, this.isEvictable);
+    if (this.isPlaced) this.slab.count(this, -1);
+    this.pinCount = count;
+    if (this.isPlaced) this.slab.count(this, 1);
   }
 
   /** Whether the pool's reclaimers can free it. */
@@ -77,15 +91,11 @@ export class Block {
     return this.isEvictable;
   }
 
+  /** A restore sets this for each of its pages, so it does as little as it can. */
   set evictable(evictable: boolean) {
-    this.recount(this.pinCount, evictable);
-  }
-
-  private recount(pins: number, evictable: boolean): void {
-    if (this.isPlaced) this.slab.count(this, -1);
-    this.pinCount = pins;
+    if (evictable === this.isEvictable) return;
     this.isEvictable = evictable;
-    if (this.isPlaced) this.slab.count(this, 1);
+    if (this.isPlaced) this.slab.keep(this, evictable ? -1 : 1);
   }
 }
 
@@ -100,6 +110,9 @@ export class Slab {
   takenBytes = 0;
   keptBytes = 0;
   pins = 0;
+  /** Its `leastBytes` as the totals have it, and whether they know that it may be out of date. */
+  private summedLeast = 0;
+  private isStale = false;
   /** No gap is larger than this. */
   private gapBound = 0;
   /** Where in `beforeGaps` a search begins: at the newest gap, whose memory is likely cached. */
@@ -182,19 +195,38 @@ export class Slab {
   count(block: Block, sign: 1 | -1): void {
     const { totals } = this;
     const size = sign * (this.isShared ? block.size : this.bytes);
-    totals.leastBytes -= this.leastBytes;
     totals.blockBytes += sign * block.bytes;
     totals.takenBytes += size;
     this.takenBytes += size;
     this.pins += sign * block.pins;
-    if (block.evictable) {
-      totals.evictableBytes += sign * block.bytes;
-    } else {
-      totals.keptBlocks += sign;
-      totals.keptBytes += size;
-      this.keptBytes += size;
-    }
-    totals.leastBytes += this.leastBytes;
+    totals.evictableBytes += sign * block.bytes;
+    this.markStale();
+    if (!block.evictable) this.keep(block, sign);
+    totals.sumStale();
+  }
+
+  /** Moves a block from the evictable ones to the kept ones, or with -1 back. */
+  keep(block: Block, sign: 1 | -1): void {
+    const { totals } = this;
+    const size = sign * (this.isShared ? block.size : this.bytes);
+    totals.evictableBytes -= sign * block.bytes;
+    totals.keptBlocks += sign;
+    totals.keptBytes += size;
+    this.keptBytes += size;
+    this.markStale();
+  }
+
+  /** Since the totals last asked. */
+  changeOfLeastBytes(): number {
+    const before = this.summedLeast;
+    this.summedLeast = this.leastBytes;
+    this.isStale = false;
+    return this.summedLeast - before;
+  }
+
+  private markStale(): void {
+    if (!this.isStale) this.totals.stale.push(this);
+    this.isStale = true;
   }
 
   private link(block: Block, next: Block): void {

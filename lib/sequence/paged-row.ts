@@ -39,11 +39,16 @@ export class PagedRow extends Row {
 
   extentsIn(start: number, end: number): Extent[] {
     const { extents } = this;
-    const found: Extent[] = [];
-    if (start >= end) return found;
-    for (let i = this.indexOf(start); i < extents.length && extents[i].start < end; i++) {
-      found.push(clip(extents[i], start, end));
-    }
+    if (start >= end) return [];
+    const first = this.indexOf(start);
+    // Decoding only ever asks for the last, and a restore for all.
+    const toEnd = (extents.at(-1)?.start ?? 0) < end;
+    const past = toEnd ? extents.length : firstWhere(extents, (extent) => extent.start >= end);
+    const found = extents.slice(first, past);
+    const last = found.length - 1;
+    if (last < 0) return found;
+    found[0] = clip(found[0], start, end);
+    found[last] = clip(found[last], start, end);
     return found;
   }
 
