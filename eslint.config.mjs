@@ -35,6 +35,7 @@ export default defineConfig(
     },
     rules: {
       '@typescript-eslint/explicit-module-boundary-types': 'error',
+      'no-console': 'error',
       'import-x/no-cycle': ['error', { includeTypes: true }],
       'import-x/order': ['error', { alphabetize: { order: 'asc' }, 'newlines-between': 'never' }],
       'import-x/no-restricted-paths': ['error', { zones: UPWARD_IMPORTS }],
