@@ -46,7 +46,7 @@ for (const drafts of [false, true]) {
     test(`16 overlapping requests get the tokens that they get alone, ${name}`, async (t) => {
       await using server = await new TestServer([
         ...['--engine', 'paged', '--kv', 'f32', '--draft-tokens', drafts ? '4' : '0'],
-        ...(tight ? ['--device-mib', '32'] : []),
+        ...(tight ? ['--device-mib', '16'] : []),
       ]).start();
       const answers = await Promise.all(
         chats.map((messages, i) =>
