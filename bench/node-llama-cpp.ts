@@ -25,6 +25,7 @@ const SYSTEM_TOKENS = 1024;
 const QUESTION_TOKENS = 32;
 const MAX_BYTES = 2 ** 30;
 const CHATS = 100;
+const HIT_ROUNDS = 20;
 const RESTARTS = 7;
 /** What a store keeps together, and the f16 keys and values of a token in SmolLM2's 30 layers. */
 const CHUNK_TOKENS = 64;
@@ -172,13 +173,13 @@ async function* measure(folder: string): AsyncIterable<Row> {
       held: async () => (await asker.askLoaded(folder)).answer,
       loaded: () => asker.askLoaded(folder).then(({ load, answer }) => load + answer),
     },
-    { rounds: 20 },
+    { rounds: HIT_ROUNDS, warmUp: 1 },
   );
   const memory = { work: 'First token, from memory', ours: hits.memory };
   yield costRow({ ...memory, ...beside(HELD, hits.held), target: 1.15 });
   yield costRow({ ...memory, ...beside('loadStateFromFile', hits.loaded) });
 
-  for (let chat = 21; chat < CHATS; chat++) await asker.askCached(prefixes);
+  for (let chat = HIT_ROUNDS + 1; chat < CHATS; chat++) await asker.askCached(prefixes);
   const distinct = SYSTEM_TOKENS + CHATS * Math.ceil(QUESTION_TOKENS / CHUNK_TOKENS) * CHUNK_TOKENS;
   yield costRow({
     work: `Disk for ${CHATS} chats`,

@@ -121,7 +121,10 @@ rigTest('temporary files are private, have no name, and are closed', async (rig)
   await rig.prefixes.flush();
   // Two for the probe, a save and a load.
   assert.deepEqual(seen, Array(4).fill([0o600, []]));
-  assert.equal(readdirSync('/dev/fd').length, descriptors);
+  // They are closed in the background.
+  const stillOpen = () => Math.max(0, readdirSync('/dev/fd').length - descriptors);
+  for (let tries = 0; stillOpen() && tries < 200; tries++) await setTimeout(10);
+  assert.equal(stillOpen(), 0);
 });
 
 describe('disposing waits for a save, and stores first', () => {

@@ -119,7 +119,7 @@ export class Keeper {
     if (shelf.needsCheckpoints) this.#checkpoints = checkpointsFor(tokens.length, match);
     // An empty sequence asks in any case, so that a miss is counted.
     if (held > 0 && !pays(match.reusable - held, match.reusable)) return;
-    await using file = await shelf.take(tokens, held);
+    using file = await shelf.take(tokens, held);
     if (!file) return;
     await engine.load(file);
     this.#stored = engine.sequence.contextTokens;
@@ -234,7 +234,7 @@ export class Keeper {
       return true;
     });
     const insert = async (before: Promise<void> | undefined): Promise<void> => {
-      await using file = await saving.finally(() => before);
+      using file = await saving.finally(() => before);
       if (file) await shelf.put(file);
     };
     const inserting = insert(this.#inserting)

@@ -79,7 +79,7 @@ function windowOf(model: PeerModel, { caches }: StateLayout): number | undefined
 
 async function sampleAfter(sequence: PeerSequence, tokens: number[]): Promise<Sample> {
   await sequence.evaluateWithoutGeneratingNewTokens(tokens);
-  await using file = await StateFile.create(({ path }) => sequence.saveStateToFile(path));
+  using file = await StateFile.create(({ path }) => sequence.saveStateToFile(path));
   try {
     return await file.read(sampleOf);
   } catch (error) {

@@ -23,7 +23,7 @@ export class StateFile {
         await fill(file);
         return file;
       } catch (error) {
-        await file.handle.close();
+        file[Symbol.dispose]();
         throw error;
       }
     });
@@ -40,7 +40,8 @@ export class StateFile {
     );
   }
 
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.handle.close();
+  /** Freeing a large file takes a while, and no more can go wrong with one that nobody will read. */
+  [Symbol.dispose](): void {
+    this.handle.close().catch(() => {});
   }
 }
