@@ -2,7 +2,7 @@
 
 import { execFileSync } from 'node:child_process';
 import { existsSync, mkdtempSync, readdirSync, rmSync, statSync } from 'node:fs';
-import { tmpdir } from 'node:os';
+import { availableParallelism, tmpdir } from 'node:os';
 import { join } from 'node:path';
 
 import { type Device, DiskStore, openDevice, PrefixCache } from 'metal-kv';
@@ -25,8 +25,9 @@ const SYSTEM_TOKENS = 1024;
 const QUESTION_TOKENS = 32;
 const MAX_BYTES = 2 ** 30;
 const CHATS = 100;
-const HIT_ROUNDS = 20;
-const RESTARTS = 7;
+const HIT_ROUNDS = 11;
+const MISS_ROUNDS = 5;
+const RESTARTS = 5;
 /** What a store keeps together, and the f16 keys and values of a token in SmolLM2's 30 layers. */
 const CHUNK_TOKENS = 64;
 const TOKEN_BYTES = 30 * 2 * 3 * 64 * 2;
@@ -56,22 +57,23 @@ interface Peer {
 const tokensFrom = (first: number, length: number): number[] =>
   Array.from({ length }, (_, i) => 100 + ((first + i * 31) % 40_000));
 
-/** The model, a system prompt, and a supply of questions that no cache has seen. */
+const SYSTEM = tokensFrom(0, SYSTEM_TOKENS);
+
+/** The model, and a supply of questions that no cache has seen. */
 class Asker {
   private constructor(
     private readonly peer: Peer,
     private readonly context: Context,
-    readonly system: number[],
     private question: number,
   ) {}
 
-  static async load(systemTokens: number, firstQuestion = 0): Promise<Asker> {
+  static async load(threads: number, firstQuestion: number): Promise<Asker> {
     const peer = (await importNodeLlamaCpp()) as Peer;
     const gpu = process.platform === 'darwin' ? 'auto' : false;
     const llama = await peer.getLlama({ gpu, build: 'never', logLevel: 'error' });
     const model = await llama.loadModel({ modelPath: MODEL });
-    const context = await model.createContext({ contextSize: systemTokens + 256, sequences: 2 });
-    return new Asker(peer, context, tokensFrom(0, systemTokens), firstQuestion);
+    const context = await model.createContext({ contextSize: 2 * SYSTEM_TOKENS, threads });
+    return new Asker(peer, context, firstQuestion);
   }
 
   plain(): Sequence {
@@ -84,7 +86,7 @@ class Asker {
 
   /** The seconds until the first token of an answer. Throws unless `reused` tokens were skipped. */
   async ask(contextSequence: Sequence, reused: number): Promise<number> {
-    const prompt = [...this.system, ...tokensFrom(++this.question, QUESTION_TOKENS)];
+    const prompt = [...SYSTEM, ...tokensFrom(++this.question, QUESTION_TOKENS)];
     const { length } = prompt;
     const completion = new this.peer.LlamaCompletion({ contextSequence });
     const before = contextSequence.tokenMeter.usedInputTokens;
@@ -98,7 +100,7 @@ class Asker {
   /** In a new sequence. What it stores is written before the next measurement begins. */
   async askCached(prefixes: PrefixCache): Promise<number> {
     await using sequence = await this.cached(prefixes);
-    const time = await this.ask(sequence, this.system.length);
+    const time = await this.ask(sequence, SYSTEM_TOKENS);
     await prefixes.flush();
     return time;
   }
@@ -108,13 +110,13 @@ class Asker {
     await using sequence = this.plain();
     const path = join(folder, 'system.state');
     const load = await seconds(() => sequence.loadStateFromFile(path, { acceptRisk: true }));
-    return { load, answer: await this.ask(sequence, this.system.length) };
+    return { load, answer: await this.ask(sequence, SYSTEM_TOKENS) };
   }
 
   /** Computes the system prompt once, for `prefixes` and for `askLoaded`. */
   async prepare(prefixes: PrefixCache, folder: string): Promise<void> {
     await using sequence = await this.cached(prefixes);
-    await sequence.evaluateWithoutGeneratingNewTokens(this.system);
+    await sequence.evaluateWithoutGeneratingNewTokens(SYSTEM);
     await sequence.saveStateToFile(join(folder, 'system.state'));
     await prefixes.flush();
   }
@@ -137,8 +139,8 @@ interface Restart {
 }
 
 /** In a new process, prints the times of its first request, and of one that holds the prefix. */
-async function restart(folder: string, systemTokens: string, question: string): Promise<void> {
-  const asker = await Asker.load(Number(systemTokens), Number(question));
+async function restart(folder: string, threads: string, question: string): Promise<void> {
+  const asker = await Asker.load(Number(threads), Number(question));
   using device = openDevice();
   using prefixes = prefixesOn(device, folder);
   const setUp = await seconds(async () => (await asker.cached(prefixes))[Symbol.asyncDispose]());
@@ -147,9 +149,9 @@ async function restart(folder: string, systemTokens: string, question: string): 
   console.log(JSON.stringify({ setUp, hit, held } satisfies Restart));
 }
 
-function restarts(folder: string, systemTokens: number, count: number): Restart {
-  const runs = Array.from({ length: count }, (_, i) => {
-    const args = [...process.execArgv, __filename, folder, systemTokens, 1000 + 10 * i].map(String);
+function restarts(folder: string, threads: number): Restart {
+  const runs = Array.from({ length: RESTARTS }, (_, i) => {
+    const args = [...process.execArgv, __filename, folder, threads, 1000 + 10 * i].map(String);
     return JSON.parse(execFileSync(process.execPath, args, { encoding: 'utf8' })) as Restart;
   });
   const of = (name: keyof Restart): number => median(runs.map((run) => run[name]));
@@ -160,65 +162,90 @@ const beside = (name: string, value: number) =>
   ({ unit: 's', reference: { name, value } }) as const;
 const HELD = 'a sequence that holds the prefix';
 
-async function* measure(folder: string): AsyncIterable<Row> {
-  const asker = await Asker.load(SYSTEM_TOKENS);
+/** More threads make the engine faster, and leave our work as it is. */
+async function* measureHits(asker: Asker, threads: number, folder: string) {
   using device = openDevice();
   using prefixes = prefixesOn(device, folder);
   await asker.prepare(prefixes, folder);
-
-  // These are the chats whose size on disk is measured too.
   const hits = await sample(
     {
       memory: () => asker.askCached(prefixes),
       held: async () => (await asker.askLoaded(folder)).answer,
       loaded: () => asker.askLoaded(folder).then(({ load, answer }) => load + answer),
     },
-    { rounds: HIT_ROUNDS, warmUp: 1 },
+    { rounds: HIT_ROUNDS },
   );
-  const memory = { work: 'First token, from memory', ours: hits.memory };
-  yield costRow({ ...memory, ...beside(HELD, hits.held), target: 1.15 });
-  yield costRow({ ...memory, ...beside('loadStateFromFile', hits.loaded) });
+  const restarted = restarts(folder, threads);
 
-  for (let chat = HIT_ROUNDS + 1; chat < CHATS; chat++) await asker.askCached(prefixes);
+  const work = `First token, ${threads === 1 ? '1 thread' : `${threads} threads`}`;
+  const memory = { work: `${work}, from memory`, ours: hits.memory };
+  const disk = { work: `${work}, from disk in a new process`, ours: restarted.hit };
+  const loaded = beside('loadStateFromFile', hits.loaded);
+  yield costRow({ ...memory, ...beside(HELD, hits.held), target: 1.15 });
+  yield costRow({ ...disk, ...beside(HELD, restarted.held), target: 1.35 });
+  yield costRow({ ...memory, ...loaded });
+  yield costRow({ ...disk, ...loaded });
+  return { memory, disk, setUp: restarted.setUp };
+}
+
+/** The seconds of a prompt that is not known, in a plain sequence and until ours is on disk. */
+async function sampleMisses(asker: Asker, folder: string) {
+  using device = openDevice();
+  using prefixes = prefixesOn(device, folder);
+  let tenant = 0;
+  const contenders = {
+    async cold() {
+      await using sequence = asker.plain();
+      return await asker.ask(sequence, 0);
+    },
+    async miss() {
+      await using sequence = await asker.cached(prefixes, `tenant ${tenant++}`);
+      return (await asker.ask(sequence, 0)) + (await seconds(() => prefixes.flush()));
+    },
+  };
+  return await sample(contenders, { rounds: MISS_ROUNDS, warmUp: 0 });
+}
+
+async function measureDisk(asker: Asker, folder: string): Promise<Row> {
+  using device = openDevice();
+  using prefixes = prefixesOn(device, folder);
+  await asker.prepare(prefixes, folder);
+  for (let chat = 0; chat < CHATS; chat++) await asker.askCached(prefixes);
   const distinct = SYSTEM_TOKENS + CHATS * Math.ceil(QUESTION_TOKENS / CHUNK_TOKENS) * CHUNK_TOKENS;
-  yield costRow({
+  return costRow({
     work: `Disk for ${CHATS} chats`,
     unit: 'B',
     ours: bytesIn(join(folder, 'store')),
     reference: { name: 'their distinct tokens, in whole chunks', value: distinct * TOKEN_BYTES },
     target: 1.1,
   });
+}
 
-  const restarted = restarts(folder, SYSTEM_TOKENS, RESTARTS);
-  const disk = { work: 'First token, from disk in a new process', ours: restarted.hit };
-  yield costRow({ ...disk, ...beside(HELD, restarted.held), target: 1.35 });
-  yield costRow({ ...disk, ...beside('loadStateFromFile', hits.loaded) });
+async function* measure(newFolder: () => string): AsyncIterable<Row> {
+  const single = await Asker.load(1, 0);
+  const { memory, disk, setUp } = yield* measureHits(single, 1, newFolder());
+  const { cold, miss } = await sampleMisses(single, newFolder());
+  const besideCold = beside('a cold sequence', cold);
+  yield speedRow({ ...memory, ...besideCold });
+  yield speedRow({ ...disk, ...besideCold });
+  yield costRow({
+    work: 'A miss, 1 thread, until it is on disk',
+    ours: miss,
+    ...besideCold,
+    target: 1.03,
+  });
+  yield costRow({ work: 'The first withPrefixCache of a process', ours: setUp, ...besideCold });
 
-  let tenant = 0;
-  const misses = await sample(
-    {
-      async cold() {
-        await using sequence = asker.plain();
-        return await asker.ask(sequence, 0);
-      },
-      async miss() {
-        await using sequence = await asker.cached(prefixes, `tenant ${tenant++}`);
-        return (await asker.ask(sequence, 0)) + (await seconds(() => prefixes.flush()));
-      },
-    },
-    { rounds: 7, warmUp: 0 },
-  );
-  const cold = beside('a cold sequence', misses.cold);
-  yield speedRow({ ...memory, ...cold });
-  yield speedRow({ ...disk, ...cold });
-  yield costRow({ work: 'A miss, until it is on disk', ours: misses.miss, ...cold, target: 1.03 });
-  yield costRow({ work: 'The first withPrefixCache of a process', ours: restarted.setUp, ...cold });
+  const threads = availableParallelism();
+  const parallel = await Asker.load(threads, 0);
+  yield* measureHits(parallel, threads, newFolder());
+  yield await measureDisk(parallel, newFolder());
 }
 
 export const suite: Suite = {
   title: 'node-llama-cpp',
   setting:
-    `SmolLM2-135M in q8_0 under \`LlamaCompletion\`, with the engine's default settings. A prompt is ` +
+    `SmolLM2-135M in q8_0 under \`LlamaCompletion\`. A prompt is ` +
     `${SYSTEM_TOKENS} known tokens and ${QUESTION_TOKENS} new ones, in a new sequence. Files are in the page cache.`,
   async *run() {
     if (!isInstalled() || !existsSync(MODEL)) {
@@ -227,7 +254,7 @@ export const suite: Suite = {
     }
     const folder = mkdtempSync(join(tmpdir(), 'metal-kv-bench-'));
     try {
-      yield* measure(folder);
+      yield* measure(() => mkdtempSync(join(folder, 'run-')));
     } finally {
       rmSync(folder, { recursive: true, force: true });
     }

@@ -4,7 +4,18 @@ import assert from 'node:assert/strict';
 import { copyFileSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe } from 'node:test';
-import { ask, assertAsIfCold, finish, ggufOf, largestDifference, peer, type Rig, rigTest, ROUNDING, tokensOf } from './rig';
+import {
+  ask,
+  assertAsIfCold,
+  finish,
+  ggufOf,
+  largestDifference,
+  peer,
+  type Rig,
+  rigTest,
+  ROUNDING,
+  tokensOf,
+} from './rig';
 
 const PROMPT = tokensOf(200, 0);
 

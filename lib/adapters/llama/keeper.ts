@@ -130,7 +130,9 @@ export class Keeper {
     const others = Keeper.all().filter((other) => other.shelf.isSameAs(this.shelf));
     // Noted first, since an insert may end between the look-up and its answer.
     const inserts = others.flatMap((other) =>
-      other.#inserting ? { done: other.#inserting, length: commonLength(other.#stored, tokens) } : [],
+      other.#inserting
+        ? { done: other.#inserting, length: commonLength(other.#stored, tokens) }
+        : [],
     );
     const match = await this.shelf.match(tokens);
     const awaited = inserts
