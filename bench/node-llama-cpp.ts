@@ -6,7 +6,7 @@ import { availableParallelism, tmpdir } from 'node:os';
 import { join } from 'node:path';
 
 import { type Device, DiskStore, openDevice, PrefixCache } from 'metal-kv';
-import { withPrefixCache } from 'metal-kv/node-llama-cpp';
+import { type SequenceOptions, withPrefixCache } from 'metal-kv/node-llama-cpp';
 
 import { importNodeLlamaCpp, isInstalled, smolLm2Path } from '../scripts/peers/node-llama-cpp';
 import {
@@ -80,8 +80,8 @@ class Asker {
     return this.context.getSequence();
   }
 
-  cached(prefixes: PrefixCache, salt?: string): Promise<Sequence> {
-    return withPrefixCache(this.plain(), prefixes, { salt });
+  cached(prefixes: PrefixCache, options?: SequenceOptions): Promise<Sequence> {
+    return withPrefixCache(this.plain(), prefixes, options);
   }
 
   /** The seconds until the first token of an answer. Throws unless `reused` tokens were skipped. */
@@ -103,6 +103,11 @@ class Asker {
     const time = await this.ask(sequence, SYSTEM_TOKENS);
     await prefixes.flush();
     return time;
+  }
+
+  async askCold(): Promise<number> {
+    await using sequence = this.plain();
+    return await this.ask(sequence, 0);
   }
 
   /** In a sequence that loads the engine's own file of the system prompt. */
@@ -188,22 +193,27 @@ async function* measureHits(asker: Asker, threads: number, folder: string) {
   return { memory, disk, setUp: restarted.setUp };
 }
 
-/** The seconds of a prompt that is not known, in a plain sequence and until ours is on disk. */
+/**
+ * A prefill varies by more than a miss adds to it. So each miss is split into the engine's part,
+ * which is what a cold sequence takes, and ours: all before it, and all after it until the disk has
+ * the state.
+ */
 async function sampleMisses(asker: Asker, folder: string) {
   using device = openDevice();
   using prefixes = prefixesOn(device, folder);
-  let tenant = 0;
-  const contenders = {
-    async cold() {
-      await using sequence = asker.plain();
-      return await asker.ask(sequence, 0);
-    },
-    async miss() {
-      await using sequence = await asker.cached(prefixes, `tenant ${tenant++}`);
-      return (await asker.ask(sequence, 0)) + (await seconds(() => prefixes.flush()));
-    },
-  };
-  return await sample(contenders, { rounds: MISS_ROUNDS, warmUp: 0 });
+  const prefills: number[] = [];
+  const additions: number[] = [];
+  for (let round = 0; round < MISS_ROUNDS; round++) {
+    let lookedUp = 0;
+    const onRestore = () => (lookedUp = performance.now());
+    const start = performance.now();
+    await using sequence = await asker.cached(prefixes, { salt: `tenant ${round}`, onRestore });
+    await asker.ask(sequence, 0);
+    prefills.push((performance.now() - lookedUp) / 1000);
+    additions.push((lookedUp - start) / 1000 + (await seconds(() => prefixes.flush())));
+  }
+  const cold = await sample({ plain: () => asker.askCold() }, { rounds: 3, warmUp: 0 });
+  return { cold: cold.plain, prefill: median(prefills), added: median(additions) };
 }
 
 async function measureDisk(asker: Asker, folder: string): Promise<Row> {
@@ -224,14 +234,13 @@ async function measureDisk(asker: Asker, folder: string): Promise<Row> {
 async function* measure(newFolder: () => string): AsyncIterable<Row> {
   const single = await Asker.load(1, 0);
   const { memory, disk, setUp } = yield* measureHits(single, 1, newFolder());
-  const { cold, miss } = await sampleMisses(single, newFolder());
+  const { cold, prefill, added } = await sampleMisses(single, newFolder());
   const besideCold = beside('a cold sequence', cold);
   yield speedRow({ ...memory, ...besideCold });
   yield speedRow({ ...disk, ...besideCold });
   yield costRow({
     work: 'A miss, 1 thread, until it is on disk',
-    ours: miss,
-    ...besideCold,
+    ours: prefill + added, ...beside('its prefill alone', prefill),
     target: 1.03,
   });
   yield costRow({ work: 'The first withPrefixCache of a process', ours: setUp, ...besideCold });

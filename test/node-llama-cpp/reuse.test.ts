@@ -9,7 +9,7 @@ import { RedisStore } from '../../dist/redis';
 import { createClient } from 'redis';
 import { BACKENDS } from '../support/devices';
 import { hasRedis, startRedis } from '../support/redis';
-import { ask, finish, Rig, rigTest, tokensOf } from './rig';
+import { ask, assertAsIfCold, finish, Rig, rigTest, tokensOf } from './rig';
 
 const quantized = (keys: string, values: string) => ({
   flashAttention: true,
@@ -163,4 +163,17 @@ rigTest('a sequence in the middle of its answer lends its prompt to another', as
   const borrowed = await rig.askOnce(context, SECOND);
   for (let i = 0; i < 5; i++) assert.deepEqual(await steps.next(), await ownSteps.next());
   assert.deepEqual(borrowed, await ask(plain, SECOND));
+});
+
+rigTest('a window that has not wrapped goes on from any prefix', async (rig) => {
+  const context = await rig.context('gemma3');
+  await rig.restart();
+  await rig.askOnce(context, FIRST.slice(0, 25));
+  const long = [...FIRST.slice(0, 12), ...tokensOf(60, 1)];
+  for (const known of [12, long.length - 1]) {
+    const { reused, logits } = await rig.askOnce(context, long);
+    assert.equal(reused, known);
+    await assertAsIfCold(context, long, logits);
+    await rig.restart();
+  }
 });

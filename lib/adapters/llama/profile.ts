@@ -2,7 +2,6 @@
 
 import { createHash, subtle } from 'node:crypto';
 import { tmpdir } from 'node:os';
-import { inspect } from 'node:util';
 import { SIDES, type StateLayout } from '../../formats/llama/layout';
 import type { StateReader } from '../../formats/llama/state-reader';
 import { hasCode, messageOf, MetalKVError } from '../../util/errors';
@@ -57,13 +56,11 @@ export async function probe(sequence: PeerSequence): Promise<Profile> {
     const window = windowOf(model, layout);
     // Contexts that differ only in their number of sequences can share.
     const caches = layout.caches.map((cache) => ({ ...cache, streams: undefined }));
-    const settings = inspect(metadata, {
-      depth: null,
-      maxArrayLength: null,
-      breakLength: Infinity,
-    });
-    const facts = [model.llama.llamaCppRelease, settings, { ...layout, caches }, digest];
-    const identity = createHash('sha256').update(JSON.stringify(facts)).digest('hex');
+    const facts = JSON.stringify(
+      [model.llama.llamaCppRelease, metadata, { ...layout, caches }, digest],
+      (_, value: unknown) => (typeof value === 'bigint' ? String(value) : value),
+    );
+    const identity = createHash('sha256').update(facts).digest('hex');
     return { layout, window, tailBytes, identity };
   } finally {
     await sequence.clearHistory();
