@@ -240,7 +240,8 @@ async function* measure(newFolder: () => string): AsyncIterable<Row> {
   yield speedRow({ ...disk, ...besideCold });
   yield costRow({
     work: 'A miss, 1 thread, until it is on disk',
-    ours: prefill + added, ...beside('its prefill alone', prefill),
+    ours: prefill + added,
+    ...beside('its prefill alone', prefill),
     target: 1.03,
   });
   yield costRow({ work: 'The first withPrefixCache of a process', ours: setUp, ...besideCold });

@@ -11,19 +11,15 @@ import {
 } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { describe, mock, test } from 'node:test';
+import { afterEach, describe, mock, test } from 'node:test';
 import { setTimeout } from 'node:timers/promises';
 import { withPrefixCache } from '../../dist/node-llama-cpp';
 import { ask, Rig, rigTest, tokensOf } from './rig';
 
 const PROMPT = tokensOf(200, 0);
 
-/** Until the result is disposed. */
-function setTemporaryFolder(path: string): Disposable {
-  const usual = tmpdir();
-  process.env.TMPDIR = path;
-  return { [Symbol.dispose]: () => void (process.env.TMPDIR = usual) };
-}
+const TEMPORARY_FOLDER = tmpdir();
+afterEach(() => void (process.env.TMPDIR = TEMPORARY_FOLDER));
 
 /** Puts `hook` before a method of the engine itself, beneath the adapter. */
 function intercept(sequence, name: string, hook: (path: string) => unknown) {
@@ -61,7 +57,7 @@ rigTest('without a temporary folder, prompts are computed', async (rig) => {
   const context = await rig.context('llama');
   const cold = await rig.askOnce(context, PROMPT);
   await rig.prefixes.flush();
-  using _ = setTemporaryFolder(join(rig.folder, 'absent'));
+  process.env.TMPDIR = join(rig.folder, 'absent');
   assert.deepEqual(await rig.askOnce(context, PROMPT), cold);
   await rig.prefixes.flush();
   const codes = rig.errors.splice(0).map(({ code }) => code);
@@ -106,7 +102,7 @@ rigTest('a window that is not what the header says is not stored', async (rig) =
 rigTest('temporary files are private, have no name, and are closed', async (rig) => {
   const folder = join(rig.folder, 'temporary');
   mkdirSync(folder);
-  using _ = setTemporaryFolder(folder);
+  process.env.TMPDIR = folder;
   const context = await rig.context('llama');
   const descriptors = readdirSync('/dev/fd').length;
   const seen = [];

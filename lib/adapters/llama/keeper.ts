@@ -70,16 +70,17 @@ export class Keeper {
       adaptStateToTokens: (tokens, allowShift) => this.#adapt([...tokens], allowShift),
       evaluateWithMetadata: (tokens, metadata, options) =>
         this.#generate(tokens, metadata, options),
-      evaluateWithoutGeneratingNewTokens: async (tokens, options) => {
-        using _ = this.#beginEvaluation();
-        const rest = await this.#passCheckpoints(tokens, tokens.length, options);
-        await this.#extend(rest.length, () =>
-          own.evaluateWithoutGeneratingNewTokens(rest, options),
-        );
+      evaluateWithoutGeneratingNewTokens: (tokens, options) => {
+        const end = this.#beginEvaluation();
+        return this.#passCheckpoints(tokens, tokens.length, options)
+          .then((rest) => this.#prefill(rest, options))
+          .finally(end);
       },
-      controlledEvaluate: async (input, options) => {
-        using _ = this.#beginEvaluation();
-        return await this.#extend(input.length, () => own.controlledEvaluate(input, options));
+      controlledEvaluate: (input, options) => {
+        const end = this.#beginEvaluation();
+        return this.#extend(input.length, () => own.controlledEvaluate(input, options)).finally(
+          end,
+        );
       },
       eraseContextTokenRanges: async (ranges) => {
         this.#storeBeforeCut(firstErased(ranges, sequence.nextTokenIndex));
@@ -160,7 +161,7 @@ export class Keeper {
   }
 
   async *#generate(tokens: number[], metadata: object, options?: object): Generation {
-    using _ = this.#beginEvaluation();
+    const end = this.#beginEvaluation();
     const rest = await this.#passCheckpoints(tokens, tokens.length - 1, options);
     const steps = this.engine.own.evaluateWithMetadata(rest, metadata, options);
     try {
@@ -171,13 +172,13 @@ export class Keeper {
         replacement = yield value;
       }
     } finally {
-      await steps.return();
+      await steps.return().finally(end);
     }
   }
 
   /** Evaluates at most `most` of `tokens`, up to each planned checkpoint. Gives those that are left. */
   async #passCheckpoints(tokens: number[], most: number, options?: object): Promise<number[]> {
-    const { own, sequence, busy } = this.engine;
+    const { sequence, busy } = this.engine;
     if (busy) return tokens;
     const start = sequence.nextTokenIndex;
     const due = this.#checkpoints.filter((at) => at >= start && at <= start + most);
@@ -185,11 +186,18 @@ export class Keeper {
     let done = 0;
     for (const position of due) {
       const part = tokens.slice(done, position - start);
-      await this.#extend(part.length, () => own.evaluateWithoutGeneratingNewTokens(part, options));
+      await this.#prefill(part, options);
       done += part.length;
       void this.#store(() => true);
     }
     return tokens.slice(done);
+  }
+
+  #prefill(tokens: number[], options?: object): Promise<void> {
+    const { own } = this.engine;
+    return this.#extend(tokens.length, () =>
+      own.evaluateWithoutGeneratingNewTokens(tokens, options),
+    );
   }
 
   #extend<T>(count: number, call: () => Promise<T>): Promise<T> {
@@ -204,15 +212,15 @@ export class Keeper {
     return this.engine.replace(call);
   }
 
-  /** When the result is disposed, the state is stored, unless another evaluation soon follows. */
-  #beginEvaluation(): Disposable | undefined {
-    if (this.engine.busy) return undefined;
+  /** Gives the function that ends it, which stores the state unless another soon follows. */
+  #beginEvaluation(): () => void {
+    if (this.engine.busy) return () => {};
     const evaluation = ++this.#evaluations;
     const storeIfLast = async (): Promise<void> => {
       await setTimeout(PAUSE_MS);
       if (this.#evaluations === evaluation) await this.#store((tokens) => this.#isNew(tokens, 0));
     };
-    return { [Symbol.dispose]: () => this.shelf.expect(storeIfLast()) };
+    return () => this.shelf.expect(storeIfLast());
   }
 
   /** The next change waits for the save, but not for the insert. */

@@ -117,7 +117,7 @@ export async function hashWeights(model: PeerModel): Promise<string> {
       const digests = overlapped(offsets, async (offset) => {
         const piece = buffers(Math.min(HASHED_BYTES, file.size - offset));
         await file.readInto(piece, offset);
-        return subtle.digest('SHA-256', piece as Buffer<ArrayBuffer>);
+        return subtle.digest('SHA-256', piece);
       });
       for await (const [, digest] of digests) hash.update(new Uint8Array(digest));
     });
