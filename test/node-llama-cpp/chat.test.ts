@@ -10,7 +10,10 @@ const systemPrompt = 'You are a careful assistant. Answer in few words, and neve
 const BRIEF = { maxTokens: 12 };
 
 async function chatOn(contextSequence) {
-  return new (await peer).LlamaChatSession({ contextSequence, systemPrompt });
+  const { ChatMLChatWrapper, LlamaChatSession } = await peer;
+  // Working the wrapper out from the model's template would take longer than most tests.
+  const chatWrapper = new ChatMLChatWrapper();
+  return new LlamaChatSession({ contextSequence, systemPrompt, chatWrapper });
 }
 
 /** How many tokens `work` evaluates. */

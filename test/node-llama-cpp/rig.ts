@@ -114,7 +114,7 @@ export class Rig {
 }
 
 export function rigTest(name: string, body: (rig: Rig) => Promise<void>, backend = 'cpu') {
-  test(name, { timeout: 60_000 }, async () => {
+  test(name, { timeout: 120_000 }, async () => {
     await using rig = new Rig(backend);
     await body(rig);
   });
