@@ -9,6 +9,7 @@
 export type { AppendInput } from './caches/append';
 export type { Fetched, FetchOptions } from './caches/fetch';
 export type { Cache, InitializeOptions, PrefillOptions } from './caches/cache';
+export type { WarmUpOptions } from './caches/warm-up';
 export { HiddenCache, type HiddenTensors } from './caches/hidden-cache';
 export {
   type AttendOptions,

@@ -1,61 +1,17 @@
-// Attention in general: many queries, any head size and grouping, the latent form, and indices.
+// The simple kernel, which runs any attention on any GPU: with any head size and alignment, and
+// without SIMD-group functions if need be.
 //
 // A threadgroup takes up to 32 query vectors that share a KV head, so that each token is loaded and
 // converted once for them all. tile.h tells how its threads share the work.
 
+#include "cursor.h"
 #include "softmax.h"
 #include "tile.h"
-#include "visibility.h"
 
-constant uint kLatent [[function_constant(kLatentIndex)]];
 constant uint kValueChunks [[function_constant(kValueChunksIndex)]];  // for each threadgroup
 
 // Marks the weight of a token that is loaded for other queries of the tile, and hidden from this.
 constant constexpr float kHidden = -1.0f;
-
-struct Located {
-  uint position;  // kNone if there is no token, and then the planes are null
-  const device uchar* planes[2];
-};
-
-// The last segment that begins at or before `position`, or else the first.
-inline uint findPosition(const device KeySegment* segments, uint count, uint position) {
-  uint found = 0;
-  while (count > 1) {
-    const uint lower = count / 2;
-    if (segments[found + lower].position <= position) found += lower;
-    count -= lower;
-  }
-  return found;
-}
-
-inline Located locate(thread const Slots& slots, constant AttendParams& params,
-                      const device KeySegment* segments, const device AttendTask& task,
-                      const device Query& query, thread const Tree& tree, uint visit) {
-  Located token = {kNone, {nullptr, nullptr}};
-  if (visit >= task.end) return token;
-
-  uint found = 0;
-  uint offset = 0;
-  if (params.indices.start == kNoAddress) {
-    found = findSegment(segments, task.segmentCount, tokenAt(task, visit));
-    offset = tokenAt(task, visit) - segments[found].start;
-  } else {
-    // Read as unsigned, a negative index is later than every query.
-    const device uchar* list = pointerTo(slots, params.indices, query.row, query.column, 0);
-    const uint logical = reinterpret_cast<const device uint*>(list)[visit];
-    if (!sees(query, params.sinks, logical)) return token;
-    const uint position = storedFor(tree, query.node, logical);
-    found = findPosition(segments, task.segmentCount, position);
-    offset = position - segments[found].position;
-    if (offset >= segments[found].count) return token;
-  }
-  token.position = segments[found].position + offset;
-  UNROLL for (uint which = 0; which < 2; ++which) {
-    token.planes[which] = tokenIn(slots, segments[found], params.planes[which], which, offset);
-  }
-  return token;
-}
 
 // Adds a chunk of `count` weighted values to `sums[4]`, one quad for each of this thread's vectors.
 inline void addValueChunk(thread const Tile& block, const threadgroup float4* weights, uint count,
@@ -81,12 +37,7 @@ inline void addValueChunk(thread const Tile& block, const threadgroup float4* we
 
 kernel void kv_attend_tile(
     SLOT_ARGUMENTS,  // pages [tokens, KV heads, dim]; queries and out [rows, columns, heads, dim]
-    constant AttendParams& params [[buffer(kParamsIndex)]],
-    const device KeySegment* allSegments [[buffer(kSegmentsIndex)]],  // [segments of all runs]
-    const device AttendTask* tasks [[buffer(kTasksIndex)]],           // [tasks]
-    const device Query* allQueries [[buffer(kQueriesIndex)]],         // [queries of all tasks]
-    const device TreeNode* nodes [[buffer(kNodesIndex)]],             // [nodes of all trees]
-    device float* scratch [[buffer(kScratchIndex)]],  // [partitions, queries, heads, 2 + dim]
+    ATTEND_ARGUMENTS,
     uint3 group [[threadgroup_position_in_grid]],  // (KV head and block, task, slice of the values)
     uint3 local [[thread_position_in_threadgroup]], uint3 size [[threads_per_threadgroup]]) {
   // Queries, the exchange and weights [clusters, tokens] take turns in `shared`, between barriers.
@@ -98,11 +49,8 @@ kernel void kv_attend_tile(
   const Tile block = makeTile(shared, tokens, lanes);
   threadgroup float4* weights = shared + block.cluster * kTileTokens;
 
-  // The vectors of a KV head are numbered query * groupSize + head in the group.
   const device AttendTask& task = tasks[group.y];
-  const device KeySegment* segments = allSegments + task.firstSegment;
-  const device Query* members = allQueries + task.firstQuery;
-  const Tree tree = treeOf(nodes, task.tree);
+  const Viewers viewers = viewersOf(params, task, allQueries, nodes);
   const uint groupSize = params.groupSize;
   const uint kvHead = group.x / params.blocks;
   const uint firstVector = group.x % params.blocks * (lanes.count / 4);
@@ -113,12 +61,10 @@ kernel void kv_attend_tile(
   const uint firstValue = group.z * kValueChunks * kTileChunk;
 
   const uint loaded = firstVector + block.loadedVector;
-  const device Query& loadedQuery = members[min(loaded / groupSize, task.queries - 1)];
   HeadVector queries[2];
   UNROLL for (uint which = 0; which < 2; ++which) {
     const bool present = block.loadedVector < vectors && (which == 0 || kLatent != 0);
-    queries[which] = denseVector(slots, params.queries[which], loadedQuery.row, loadedQuery.column,
-                                 kvHead * groupSize + loaded % groupSize, present);
+    queries[which] = queryVector(slots, params, viewers, which, kvHead, loaded, present);
   }
 
   Softmax state = emptySoftmax();
@@ -128,10 +74,11 @@ kernel void kv_attend_tile(
     UNROLL for (uint v = 0; v < 4; ++v) sums[chunk][v] = float4(0.0f);
   }
 
+  Cursor cursor = cursorOf(allSegments, task);
   for (uint visit = task.begin; visit < task.end; visit += kTileTokens) {
     const uint count = min(task.end - visit, uint(kTileTokens));
-    const Located token =
-        locate(slots, params, segments, task, members[0], tree, visit + block.loadedToken);
+    const CachedToken token =
+        locate(slots, params, viewers, cursor, visit + block.loadedToken, task.end);
     if (block.tokenLane == 0) positions[block.loadedToken] = token.position;
 
     float4 logits[2] = {float4(0.0f), float4(0.0f)};
@@ -146,14 +93,11 @@ kernel void kv_attend_tile(
     UNROLL for (uint t = 0; t < 2; ++t) {
       const uint position = positions[block.lane + t * kTileCluster];
       UNROLL for (uint v = 0; v < 4; ++v) {
-        const device Query& query = members[min((ownVector + v) / groupSize, task.queries - 1)];
-        seen[t][v] = sees(query, params.sinks, logicalFor(tree, query.node, position));
+        seen[t][v] = sees(viewers, min((ownVector + v) / groupSize, task.queries - 1), position);
       }
       logits[t] = logitsOf(params, logits[t], seen[t]);
     }
-    // Only at the edges of their sights do the queries of a tile see differently.
-    const bool masked = task.queries > 1 &&
-                        (positions[0] < task.commonFirst || positions[count - 1] >= task.commonEnd);
+    const bool masked = !allSee(viewers, positions[0], positions[count - 1]);
     const float4 factor =
         raisePeak(state, maxAcross(lanes, max(logits[0], logits[1]), 1, kTileCluster));
 
@@ -181,12 +125,11 @@ kernel void kv_attend_tile(
   state.total = sumAcross(lanes, state.total, 1, kTileCluster);
   for (uint chunk = 0; chunk < kValueChunks; ++chunk) {
     for (uint v = 0; v < 4; ++v) {
-      const uint own = ownVector + v;
-      const Result result = {own / groupSize * params.heads + kvHead * groupSize + own % groupSize,
+      const Result result = {memberOf(params, kvHead, ownVector + v),
                              firstValue + chunk * kTileChunk + 4 * block.lane, state.peak[v],
                              state.total[v], sums[chunk][v]};
       if (4 * block.cluster + v < vectors && result.index < valueDim) {
-        emitResult(slots, params, task, members, scratch, result);
+        emitResult(slots, params, task, viewers.queries, scratch, result);
       }
     }
   }

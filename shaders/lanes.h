@@ -38,10 +38,3 @@ inline float4 maxAcross(thread const Lanes& lanes, float4 value, uint stride, ui
   }
   return value;
 }
-
-// Of each two lanes `apart`, the lower gets the sum of their `low` and the upper of their `high`.
-// Two sums thus advance for the price of one exchange.
-inline float4 foldPair(thread const Lanes& lanes, float4 low, float4 high, uint apart) {
-  const bool upper = (lanes.index & apart) != 0;
-  return (upper ? high : low) + swapWith(lanes, upper ? low : high, apart);
-}

@@ -40,11 +40,13 @@ enum ConstantIndex {
   kSecondTypeIndex = 3,
   kSecondScaleTypeIndex = 4,
   kLatentIndex = 5,
-  kClusterIndex = 6,
-  kLaneQuadsIndex = 7,
-  kHeadQuadsIndex = 8,
-  kValueChunksIndex = 9,
-  kConstantCount = 10,
+  kValueChunksIndex = 6,
+  kVectorsIndex = 7,
+  kKeyLanesIndex = 8,
+  kValueLanesIndex = 9,
+  kValueSharesIndex = 10,
+  kStripsIndex = 11,
+  kConstantCount = 12,
 };
 
 // The numbers of metalkv::DType.
@@ -127,9 +129,16 @@ METALKV_CONSTANT uint32_t kTileTokens = 32;
 METALKV_CONSTANT uint32_t kTileChunk = 64;
 METALKV_CONSTANT uint32_t kMaxValueChunks = 8;  // longer values are shared between threadgroups
 
-// The decode kernel holds this many quads (four floats) of query heads, and of a head in each lane.
-METALKV_CONSTANT uint32_t kMaxHeadQuads = 2;
-METALKV_CONSTANT uint32_t kMaxLaneQuads = 2;
+// The streaming kernel. A quad is four floats.
+METALKV_CONSTANT uint32_t kStreamVectors = 8;
+METALKV_CONSTANT uint32_t kStreamSumQuads = 16;  // in one lane
+METALKV_CONSTANT uint32_t kStreamSimdgroups = 4;
+METALKV_CONSTANT uint32_t kStreamTokens = 16;  // the least share of a SIMD group
+
+// The matrix kernel. A SIMD group holds this many strips, each of eight query vectors.
+METALKV_CONSTANT uint32_t kMatrixStrips = 4;
+METALKV_CONSTANT uint32_t kStripValues = 32;
+METALKV_CONSTANT uint32_t kMatrixTokens = 16;
 
 // The tokens of each run are numbered from 0 through its segments, in order of position.
 struct KeySegment {
@@ -205,6 +214,8 @@ struct AttendParams {
   uint32_t sinks;
   float scale;
   float softcap;
+  uint32_t cursorTokens;  // so many tokens of either plane take less than 4 GiB
+  uint32_t unused;
 };
 
 // ---- Top-k

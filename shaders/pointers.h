@@ -35,9 +35,11 @@ inline device uchar* bufferIn(thread const Slots& slots, uint slot) {
   return found;
 }
 
+inline uint slotOf(Address at) { return uint(at >> kSlotShift); }
+inline ulong offsetOf(Address at) { return at & ((ulong(1) << kSlotShift) - 1); }
+
 inline device uchar* pointerTo(thread const Slots& slots, Address at) {
-  const ulong offset = at & ((ulong(1) << kSlotShift) - 1);
-  return bufferIn(slots, uint(at >> kSlotShift)) + offset;
+  return bufferIn(slots, slotOf(at)) + offsetOf(at);
 }
 
 // The first value of one head's vector.

@@ -45,11 +45,14 @@ inline void storeCodes(device uchar* token, uint type, uint index, uint4 codes) 
   }
 }
 
+inline float4 nibblesOf(uint bits) {
+  return float4((uint4(bits) >> uint4(0, 4, 8, 12)) & uint4(15));
+}
+
 inline float4 loadCodes(const device uchar* token, uint type, uint index) {
   const device uchar* at = token + bytesOf(type, index);
   if (type == kQ8) return float4(as_type<uchar4>(*reinterpret_cast<const device uint*>(at)));
-  const uint nibbles = *reinterpret_cast<const device ushort*>(at);
-  return float4((uint4(nibbles) >> uint4(0, 4, 8, 12)) & uint4(15));
+  return nibblesOf(*reinterpret_cast<const device ushort*>(at));
 }
 
 // Quantizes the floats at `values` into group number `group` of a token.
@@ -90,7 +93,9 @@ inline void quantizeGroup(const device uchar* values, uint type, device uchar* t
 // The bits of a group's scale in x, and of its bias in y.
 inline uint4 loadScaleAndBias(const device uchar* scales, uint scaleType, uint group) {
   const device uint* words = reinterpret_cast<const device uint*>(scales);
-  if (scaleType == kF32) return uint4(words[2 * group], words[2 * group + 1], 0U, 0U);
+  if (scaleType == kF32) {
+    return uint4(uint2(reinterpret_cast<const device packed_uint2*>(scales)[group]), 0U, 0U);
+  }
   const uint both = words[group];
   return uint4(both & 0xffff, both >> 16, 0U, 0U);
 }

@@ -3,6 +3,35 @@
 
 #include "lanes.h"
 #include "vectors.h"
+#include "visibility.h"
+
+// What every attention kernel takes besides its slots. The tables have the entries of all tasks.
+#define ATTEND_ARGUMENTS                                               \
+  constant AttendParams &params [[buffer(kParamsIndex)]],              \
+      const device KeySegment *allSegments [[buffer(kSegmentsIndex)]], \
+      const device AttendTask *tasks [[buffer(kTasksIndex)]],          \
+      const device Query *allQueries [[buffer(kQueriesIndex)]],        \
+      const device TreeNode *nodes [[buffer(kNodesIndex)]],            \
+      device float *scratch [[buffer(kScratchIndex)]]
+
+constant uint kLatent [[function_constant(kLatentIndex)]];
+
+// The query vectors of a task and KV head are numbered query * groupSize + head in the group.
+inline HeadVector queryVector(thread const Slots& slots, constant AttendParams& params,
+                              thread const Viewers& viewers, uint which, uint kvHead, uint number,
+                              bool present) {
+  const device Query& query = viewers.queries[present ? number / params.groupSize : 0U];
+  return denseVector(slots, params.queries[which], query.row, query.column,
+                     kvHead * params.groupSize + number % params.groupSize, present);
+}
+
+inline uint memberOf(constant AttendParams& params, uint kvHead, uint number) {
+  const uint groupSize = params.groupSize;
+  return number / groupSize * params.heads + kvHead * groupSize + number % groupSize;
+}
+
+inline float largestOf(float4 four) { return max(max(four.x, four.y), max(four.z, four.w)); }
+inline float sumOf(float4 four) { return (four.x + four.y) + (four.z + four.w); }
 
 // For four query vectors: the largest logit so far, and the sum of exp(logit - peak). A cluster
 // shares the peak, while each of its lanes keeps the total of its own tokens.
@@ -16,11 +45,15 @@ inline Softmax emptySoftmax() {
   return empty;
 }
 
+inline float logitOf(constant AttendParams& params, float product) {
+  const float logit = product * params.scale;
+  return params.softcap != 0.0f ? tanh(logit / params.softcap) * params.softcap : logit;
+}
+
 // Hidden logits are replaced, never multiplied away: they may be NaN.
 inline float4 logitsOf(constant AttendParams& params, float4 dots, bool4 seen) {
-  float4 logits = dots * params.scale;
-  if (params.softcap != 0.0f) logits = tanh(logits / params.softcap) * params.softcap;
-  return select(float4(-FLT_MAX), logits, seen);
+  UNROLL for (uint i = 0; i < 4; ++i) dots[i] = seen[i] ? logitOf(params, dots[i]) : -FLT_MAX;
+  return dots;
 }
 
 // Raises the peak to `peak`, and gives the factor by which earlier sums must shrink.
@@ -37,10 +70,6 @@ inline float4 weigh(thread Softmax& state, float4 logits, bool4 seen) {
   const float4 weights = select(float4(0.0f), exp(logits - state.peak), seen);
   state.total += weights;
   return weights;
-}
-
-inline uint tokenAt(const device AttendTask& task, uint visit) {
-  return visit < task.sinkEnd ? visit : visit + task.skip;
 }
 
 // One quad of one query vector's result, not yet divided by its total.

@@ -57,6 +57,14 @@ inline float4 readQuad(thread const HeadVector& from, uint index, bool whole) {
   return floatsOf(bits, from.type);
 }
 
+// Quad number `q` of 16 bytes. Quantized codes come without their scale and bias.
+inline float4 quadOf(uint4 bits, uint type, uint q) {
+  if (type == kF32) return as_type<float4>(bits);
+  if (type == kQ8) return float4(as_type<uchar4>(uint(bits[q])));
+  if (type == kQ4) return nibblesOf(bits[q / 2] >> (q % 2 * 16));
+  return floatsOf(uint4(as_type<ushort4>(uint2(uint(bits[2 * q]), uint(bits[2 * q + 1])))), type);
+}
+
 // One plane of the token that is `offset` tokens into a segment.
 inline const device uchar* tokenIn(thread const Slots& slots, const device KeySegment& segment,
                                    constant Plane& plane, uint which, uint offset) {

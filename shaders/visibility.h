@@ -29,6 +29,34 @@ inline uint storedFor(thread const Tree& tree, uint node, uint logical) {
   return tree.start + node;
 }
 
-inline bool sees(const device Query& query, uint sinks, uint logical) {
+inline bool inSight(const device Query& query, uint sinks, uint logical) {
   return logical < query.end && (logical >= query.first || logical < sinks);
+}
+
+// The queries of one task.
+struct Viewers {
+  const device Query* queries;
+  Tree tree;
+  uint sinks;
+  uint commonFirst;
+  uint commonEnd;
+};
+
+inline Viewers viewersOf(constant AttendParams& params, const device AttendTask& task,
+                         const device Query* allQueries, const device TreeNode* nodes) {
+  const Viewers viewers = {allQueries + task.firstQuery, treeOf(nodes, task.tree), params.sinks,
+                           task.commonFirst, task.commonEnd};
+  return viewers;
+}
+
+// True for the stored positions from `first` to `last`, except at the edges of the queries' sights.
+inline bool allSee(thread const Viewers& viewers, uint first, uint last) {
+  return first >= viewers.commonFirst && last < viewers.commonEnd;
+}
+
+// Nobody sees the position kNone.
+inline bool sees(thread const Viewers& viewers, uint index, uint stored) {
+  if (allSee(viewers, stored, stored)) return true;
+  const device Query& query = viewers.queries[index];
+  return inSight(query, viewers.sinks, logicalFor(viewers.tree, query.node, stored));
 }

@@ -17,6 +17,7 @@ import { Step, type StepOptions } from './step';
 import { checkLengths, checkStep, inputsOf } from './step-options';
 import { canUndoTo, rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
+import { warmUp, type WarmUpOptions } from './warm-up';
 
 /** The options of `Cache.initialize`. */
 export interface InitializeOptions {
@@ -122,6 +123,14 @@ export abstract class Cache extends Handle {
     this.#stack.change((layer, tx) =>
       layer.planInitialize(batchSize, maxSequenceLength, maxChunk, tx),
     );
+  }
+
+  /**
+   * Builds and checks, on another thread, the Metal kernels that its layers need. Otherwise the
+   * first calls do that, and block meanwhile. It changes nothing, and on the CPU it has no work.
+   */
+  async warmUp(options: WarmUpOptions): Promise<void> {
+    await warmUp(stackOf(this), options);
   }
 
   /** Empties every row. The batch size, the bound and the reserved memory stay. */

@@ -19,11 +19,15 @@ type Send<Result> = (
 /** The functions of src-native/binding/addon.cc. */
 export interface Addon {
   interfaceVersion: number;
+  /** The number of a Mac's fastest cores; 0 elsewhere. */
+  performanceCores: number;
   open(
     backend: string,
     threads: number,
     workspaceBytes: number,
     stagingBytes: number,
+    /** Lowers the most work in a Metal command buffer, which is 2^34 multiply-adds. */
+    commandBufferWork?: number,
   ): NativeHandle;
   close(device: NativeHandle): void;
   describe(device: NativeHandle): {
@@ -34,6 +38,8 @@ export interface Addon {
     workspaceBuffers: number;
   };
   stats(device: NativeHandle): { dispatches: number; commandBuffers: number };
+  /** The bytes that the whole process may still allocate. It is negative if it holds too many. */
+  headroom(device: NativeHandle): number;
   allocate(device: NativeHandle, bytes: number): number;
   adopt(device: NativeHandle, memory: unknown, bytes: number): number;
   release(device: NativeHandle, buffer: number): void;
@@ -43,13 +49,14 @@ export interface Addon {
   upload: Send<boolean>;
   download: Send<boolean>;
   prefault: Send<Promise<void>>;
+  prepare: Send<Promise<void>>;
   synchronize(device: NativeHandle): void;
   /** The ticket that ends all queued work, or 0 if there is none. */
   flush(device: NativeHandle): number;
   finished(device: NativeHandle, ticket: number): Promise<void>;
 }
 
-const INTERFACE_VERSION = 3;
+const INTERFACE_VERSION = 4;
 const ROOT = join(__dirname, '..', '..');
 
 /** An addon, and the file that it came from. */

@@ -1,9 +1,9 @@
-import { totalmem } from 'node:os';
+import { availableParallelism, totalmem } from 'node:os';
 import { getHeapStatistics } from 'node:v8';
 import { Pool } from '../memory/pool';
 import { bufferBelow } from '../memory/slab';
 import { MetalKVError } from '../util/errors';
-import { loadAddon } from './addon';
+import { loadAddon, type NativeHandle } from './addon';
 import { Driver, fromAddon } from './driver';
 
 /** Where a device keeps its memory and runs its work. */
@@ -11,7 +11,7 @@ export type Backend = 'metal' | 'cpu';
 
 export interface ContextOptions {
   memoryLimit: number | undefined;
-  threads: number;
+  threads: number | undefined;
   pageTokens: number;
 }
 
@@ -22,6 +22,8 @@ export interface Resource {
 
 const KiB = 1024;
 const MiB = 1024 * KiB;
+
+const MAX_DEFAULT_THREADS = 8;
 
 /** What the objects behind a page take of JavaScript's heap, with as much again for the program. */
 const HEAP_BYTES_PER_PAGE = 512;
@@ -57,14 +59,20 @@ export class Context {
     { memoryLimit, threads, pageTokens }: ContextOptions,
   ) {
     const addon = loadAddon();
+    const cores = addon.performanceCores || availableParallelism();
     const tuning = TUNING[backend];
     const hostLimit = Math.floor(Math.min(totalmem(), process.constrainedMemory() || Infinity) / 2);
     const share = (most: number, divisor: number): number =>
       Math.max(16 * KiB, bufferBelow(Math.min(most, (memoryLimit ?? hostLimit) / divisor)));
     const stagingBytes = share(tuning.stagingBytes, 64);
-    let handle;
+    let handle: NativeHandle;
     try {
-      handle = addon.open(backend, threads, share(32 * MiB, 16), stagingBytes);
+      handle = addon.open(
+        backend,
+        threads ?? Math.min(cores, MAX_DEFAULT_THREADS),
+        share(32 * MiB, 16),
+        stagingBytes,
+      );
     } catch (error) {
       throw fromAddon(error);
     }
@@ -81,6 +89,7 @@ export class Context {
       maxBlocks: Math.floor(getHeapStatistics().heap_size_limit / HEAP_BYTES_PER_PAGE),
       minSlabBytes: share(tuning.minSlabBytes, 32),
       growth: tuning.growth,
+      headroom: info.workingSetBytes > 0 ? () => addon.headroom(handle) : undefined,
     });
   }
 

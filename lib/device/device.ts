@@ -1,4 +1,3 @@
-import { availableParallelism } from 'node:os';
 import * as check from '../util/check';
 import { expected, hasCode, messageOf, MetalKVError } from '../util/errors';
 import { type Backend, checkOwn, Context, type ContextOptions } from './context';
@@ -13,7 +12,7 @@ export interface DeviceOptions {
   backend?: 'auto' | Backend;
   /** The most bytes to hold from the system. Default: half of the memory, or of Metal's working set. */
   memoryLimit?: number;
-  /** The most threads that the CPU backend keeps busy. Default: one for each core, up to 8. */
+  /** The most threads that the CPU backend keeps busy. Default: one for each core, up to 8. On a Mac only performance cores count. */
   threads?: number;
   /** Tokens in a page. Results never depend on it. Default 32. */
   pageTokens?: number;
@@ -184,7 +183,7 @@ export function openDevice(options?: DeviceOptions): Device {
     'threads',
     'pageTokens',
   ]);
-  const { memoryLimit, threads = Math.min(availableParallelism(), 8), pageTokens = 32 } = given;
+  const { memoryLimit, threads, pageTokens = 32 } = given;
   const choices = ['auto', 'metal', 'cpu'] as const;
   const backend =
     given.backend === undefined
@@ -195,7 +194,7 @@ export function openDevice(options?: DeviceOptions): Device {
       memoryLimit === undefined
         ? undefined
         : check.integer('memoryLimit', memoryLimit, MIN_MEMORY_LIMIT),
-    threads: check.integer('threads', threads, 1, 256),
+    threads: threads === undefined ? undefined : check.integer('threads', threads, 1, 256),
     pageTokens: check.integer('pageTokens', pageTokens, 1, 4096),
   };
   return backend === 'auto' ? openBest(settings) : Device.open(backend, settings);

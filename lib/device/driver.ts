@@ -153,6 +153,18 @@ export class Driver implements Backing {
     this.send(this.addon.run);
   }
 
+  /** Builds on another thread what attention needs. A third plane holds keys for `topK`. */
+  async prepare(planes: readonly Plane[], latent: boolean, queryHeads: number): Promise<void> {
+    const indexKeys = planes.at(2);
+    const packet = this.packet.add(latent ? 1 : 0);
+    packet.plane(planes[0]).plane(planes[1]).add(queryHeads);
+    if (indexKeys) packet.add(1).add(TYPE_CODES[indexKeys.dtype]);
+    else packet.add(0);
+    await this.send(this.addon.prepare).catch((error: unknown) =>
+      Promise.reject(this.translate(error)),
+    );
+  }
+
   /** In order with queued work. It blocks only if that touches the ranges and they are large. */
   upload(transfer: Transfer): void {
     this.transfer('upload', transfer, true);

@@ -52,6 +52,7 @@ export class Pool {
   /** Demands of any shape fit, if their `bytesNeeded` is no more than this. Others may. */
   get availableBytes(): number {
     this.drain();
+    this.slabs.measureCeiling();
     return Math.max(0, obtainableBytes(this.slabs));
   }
 
@@ -74,6 +75,7 @@ export class Pool {
 
   /** Whether one transaction could allocate all of the demands now. */
   canAllocate(demands: readonly Demand[]): boolean {
+    this.slabs.measureCeiling();
     if (surelyFits(this.slabs, demands)) return true;
     this.drain();
     return surelyFits(this.slabs, demands) || findSpots(this.slabs, demands) !== undefined;
@@ -130,6 +132,7 @@ export class Pool {
   allocateSome(heap: Heap, bytes: number, count: number): Block[] {
     const claim = new Claim(heap, bytes, count, this.takeFree(heap, bytes, count));
     try {
+      this.slabs.measureCeiling();
       this.slabs.grow(claim);
     } catch (error) {
       if (!(error instanceof MetalKVError)) throw error;
@@ -192,6 +195,7 @@ export class Pool {
     const claims = claimsOf(order);
     this.drain();
     withdraw(this.slabs, claims);
+    this.slabs.measureCeiling();
     if (!mayFit(this.slabs, claims)) throw refusal(this.slabs, claims, this.spareBytes);
   }
 

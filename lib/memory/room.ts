@@ -64,8 +64,12 @@ export function refusal(
     0,
   );
   const fitsUnpinned = neededBytes <= availableBytes + pinnedBytes;
+  const bound =
+    slabs.ceilingBytes < limitBytes
+      ? `in the ${Math.max(0, slabs.ceilingBytes)} that the rest of the process leaves of the GPU's working set`
+      : `under the memory limit of ${limitBytes}`;
   const shortage =
-    `Cannot allocate ${neededBytes} bytes under the memory limit of ${limitBytes}: ` +
+    `Cannot allocate ${neededBytes} bytes ${bound}: ` +
     `${availableBytes} are available, ${blockBytes - evictableBytes - promisedBytes} are in use, ` +
     `${promisedBytes} are reserved by initialize(), and ${fixedBytes} are the device's own`;
   const pins =

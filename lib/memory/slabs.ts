@@ -31,6 +31,8 @@ export interface PoolOptions {
   readonly minSlabBytes: number;
   /** A new slab is this fraction of its heap, so that many pages need few slabs. */
   readonly growth: number;
+  /** The bytes that the whole process may still take, on a device that has such a bound. */
+  readonly headroom?: () => number;
 }
 
 const MiB = 2 ** 20;
@@ -46,6 +48,8 @@ export class Slabs {
   reservedBytes: number;
   /** Bytes moved between blocks, by copy-on-write, contiguous caches and compaction. */
   bytesCopied = 0;
+  /** The most that may be reserved beside the rest of the process, when that was last measured. */
+  ceilingBytes = Infinity;
   /** A larger block has a slab to itself, which is kept for another of about its size. */
   private readonly maxSharedBytes: number;
   /** Buffers whose block was freed while queued work still touched them, oldest first. */
@@ -63,7 +67,14 @@ export class Slabs {
 
   /** The part of the limit that is for slabs. */
   get capacityBytes(): number {
-    return bufferBelow(this.options.limitBytes - this.options.fixedBytes);
+    const { limitBytes, fixedBytes } = this.options;
+    return bufferBelow(Math.max(0, Math.min(limitBytes, this.ceilingBytes) - fixedBytes));
+  }
+
+  /** Called before a decision and not within one, which has to see one limit throughout. */
+  measureCeiling(): void {
+    const { headroom } = this.options;
+    if (headroom) this.ceilingBytes = this.reservedBytes + headroom();
   }
 
   get unreservedBytes(): number {

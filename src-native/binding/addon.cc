@@ -9,13 +9,14 @@
 #include "binding/decode.h"
 #include "binding/engine.h"
 #include "binding/handles.h"
+#include "cpu/cores.h"
 #include "cpu/memory.h"
 
 namespace metalkv {
 namespace {
 
 // lib/device/addon.ts refuses an addon that was built for another version of this interface.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 constexpr uint64_t kMaxThreads = 256;
 
@@ -98,6 +99,10 @@ napi_value open(const Napi::CallbackInfo& info) {
   options.threads = static_cast<uint32_t>(integerOf(info[1], "threads", 1, kMaxThreads));
   options.workspaceBytes = bufferSizeOf(info[2], "workspaceBytes", kMaxOwnBytes);
   const uint64_t stagingBytes = bufferSizeOf(info[3], "stagingBytes", kMaxOwnBytes);
+  if (!info[4].IsUndefined()) {
+    options.commandBufferWork =
+        integerOf(info[4], "commandBufferWork", kBufferUnit, options.commandBufferWork);
+  }
   auto backend = name == "metal" ? openMetalBackend(options) : openCpuBackend(options);
   auto device = std::make_shared<Device>(std::move(backend), stagingBytes);
   return wrapHandle(info.Env(), DeviceHandle{engineApi(), std::move(device)});
@@ -126,6 +131,21 @@ napi_value stats(const Napi::CallbackInfo& info) {
   result.Set("dispatches", number(info.Env(), totals.dispatches));
   result.Set("commandBuffers", number(info.Env(), totals.commandBuffers));
   return result;
+}
+
+napi_value headroom(const Napi::CallbackInfo& info) {
+  return Napi::Number::New(info.Env(), openDeviceOf(info[0])->backend().headroom());
+}
+
+void emitWarnings(Napi::Env env, Backend& backend) {
+  for (const std::string& warning : backend.takeWarnings()) {
+    auto process = env.Global().Get("process").As<Napi::Object>();
+    auto options = Napi::Object::New(env);
+    options.Set("code", "METAL_KV_FALLBACK");
+    process.Get("emitWarning")
+        .As<Napi::Function>()
+        .Call(process, {Napi::String::New(env, warning), options});
+  }
 }
 
 napi_value allocate(const Napi::CallbackInfo& info) {
@@ -169,6 +189,7 @@ napi_value run(const Napi::CallbackInfo& info) {
   Request request;
   decodeRequest(call.packet, request);
   call.device.run(request);
+  emitWarnings(info.Env(), call.device.backend());
   return nullptr;
 }
 
@@ -205,6 +226,14 @@ napi_value prefault(const Napi::CallbackInfo& info) {
   });
 }
 
+napi_value prepare(const Napi::CallbackInfo& info) {
+  PacketCall call(info);
+  return inBackground(
+      info.Env(), [backend = call.device.shareBackend(), workload = decodeWorkload(call.packet)] {
+        backend->prepare(workload);
+      });
+}
+
 template <napi_value (*Function)(const Napi::CallbackInfo&)>
 Napi::Value entry(const Napi::CallbackInfo& info) {
   napi_value result = nullptr;
@@ -219,10 +248,13 @@ void define(Napi::Object exports, const char* name) {
 
 void defineAll(Napi::Env env, Napi::Object exports) {
   exports.Set("interfaceVersion", Napi::Number::New(env, kInterfaceVersion));
+  exports.Set("performanceCores", number(env, cpu::performanceCores()));
   define<open>(exports, "open");
   define<close>(exports, "close");
   define<describe>(exports, "describe");
   define<stats>(exports, "stats");
+  define<headroom>(exports, "headroom");
+  define<prepare>(exports, "prepare");
   define<allocate>(exports, "allocate");
   define<adopt>(exports, "adopt");
   define<release>(exports, "release");

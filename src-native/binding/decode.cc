@@ -203,14 +203,22 @@ void readAttendExtras(PacketReader& packet, AttendOp& op, bool latent) {
   }
 }
 
-void read(PacketReader& packet, AttendOp& op) {
+// All but the number of query heads.
+AttendGeometry readPlanes(PacketReader& packet) {
   const bool latent = packet.flag("latent");
-  op.valuePlane = latent ? 0 : 1;
-  op.planes = {readScoredPlane(packet), readScoredPlane(packet)};
-  const Format& first = op.planes[0];
-  expect(op.planes[1].heads == first.heads, "planes with equal heads");
-  expect(!latent || (first.heads == 1 && isFloat(first.dtype) && op.planes[1].dtype == first.dtype),
+  const Format first = readScoredPlane(packet);
+  const Format second = readScoredPlane(packet);
+  expect(second.heads == first.heads, "planes with equal heads");
+  expect(!latent || (first.heads == 1 && isFloat(first.dtype) && second.dtype == first.dtype),
          "latent planes of one head and one float type");
+  return {{first, second}, latent};
+}
+
+void read(PacketReader& packet, AttendOp& op) {
+  const AttendGeometry geometry = readPlanes(packet);
+  const bool latent = geometry.latent;
+  op.valuePlane = latent ? 0 : 1;
+  op.planes = {geometry.planes[0], geometry.planes[1]};
 
   op.queries.resize(latent ? 2 : 1);
   const Dense& queries = op.queries.front();
@@ -288,6 +296,17 @@ Transfer decodeTransfer(PacketReader& packet, Access access) {
   transfer.host = array.data();
   transfer.ranges = std::move(packet.touches);
   return transfer;
+}
+
+Workload decodeWorkload(PacketReader& packet) {
+  Workload workload{readPlanes(packet), std::nullopt};
+  const uint32_t kvHeads = workload.attention.planes[0].heads;
+  const uint32_t queryHeads = packet.count("queryHeads", 1, kMaxWidth);
+  expect(queryHeads % kvHeads == 0, "query heads that are a multiple of the KV heads");
+  workload.attention.groupSize = queryHeads / kvHeads;
+  if (packet.flag("index keys")) workload.indexKeys = packet.dtype(DType::BF16);
+  packet.finish();
+  return workload;
 }
 
 std::vector<HeldRange> decodeHeldRanges(PacketReader& packet) {

@@ -11,6 +11,8 @@ void decodeRequest(PacketReader& packet, Request& request);
 
 Transfer decodeTransfer(PacketReader& packet, Access access);
 
+Workload decodeWorkload(PacketReader& packet);
+
 // Bytes that stay mapped, whatever becomes of their device.
 struct HeldRange {
   std::shared_ptr<Allocation> owner;

@@ -62,24 +62,26 @@ void Device::run(Request& request) {
   }
   uint64_t bytes = 0;
   for (const Dense* input : request.hostInputs) bytes += Staging::padded(input->bytes());
+  const bool fits = bytes <= staging_.capacity();
 
   // A write needs no kernel if its pages are quiet: the host converts straight into them.
   if (const auto* write = std::get_if<WriteOp>(&request.op)) {
     const Ticket ticket = blocker(request.touches);
-    if (bytes > staging_.capacity() || ticket <= backend_->completed()) {
+    if (!fits || ticket <= backend_->completed()) {
       backend_->finish(ticket);
       cpu::write(*write);
       return;
     }
   }
+  if (!fits) throw Error("ERR_OUT_OF_RANGE", "Host inputs are too large to stage");
   if (!backend_->runAtOnce(request.op)) stageAndSubmit(request, bytes);
 }
 
 void Device::stageAndSubmit(Request& request, uint64_t bytes) {
-  auto [buffer, offset] = staging_.reserve(bytes);
+  uint64_t offset = staging_.reserve(bytes);
   for (Dense* input : request.hostInputs) {
-    std::memcpy(buffer->data() + offset, input->data(), input->bytes());
-    input->buffer = buffer;
+    std::memcpy(staging_.buffer().data() + offset, input->data(), input->bytes());
+    input->buffer = &staging_.buffer();
     input->offset = offset;
     offset += Staging::padded(input->bytes());
   }
@@ -106,11 +108,12 @@ bool Device::upload(const Transfer& transfer, bool wait) {
 
 void Device::stageUpload(const Transfer& transfer, uint64_t bytes) {
   CopyOp op;
-  auto [buffer, offset] = staging_.reserve(bytes);
+  uint64_t offset = staging_.reserve(bytes);
   const std::byte* host = transfer.host;
   for (const Touch& range : transfer.ranges) {
-    host = convertIn(transfer, host, buffer->data() + offset, range.bytes);
-    op.copies.push_back({buffer, offset, &range.allocation->buffer(), range.offset, range.bytes});
+    host = convertIn(transfer, host, staging_.buffer().data() + offset, range.bytes);
+    op.copies.push_back(
+        {&staging_.buffer(), offset, &range.allocation->buffer(), range.offset, range.bytes});
     offset += Staging::padded(range.bytes);
   }
   staging_.claim(submit(std::move(op), transfer.ranges));
@@ -121,7 +124,6 @@ bool Device::download(const Transfer& transfer, bool wait) {
   if (!wait && ticket > backend_->completed()) return false;
   backend_->finish(ticket);
   backend_->wait(0);  // throws if any work has failed, whatever memory it was for
-  staging_.dropSpill();
   std::byte* host = transfer.host;
   for (const Touch& range : transfer.ranges) {
     const uint64_t count = range.bytes / bytesOf(transfer.deviceType);
@@ -137,10 +139,7 @@ Ticket Device::flush() {
   return lastTicket_;
 }
 
-void Device::synchronize() {
-  backend_->wait(flush());
-  staging_.dropSpill();
-}
+void Device::synchronize() { backend_->wait(flush()); }
 
 void* Device::yieldTurn() {
   const Backend::Turn turn = backend_->yieldTurn();

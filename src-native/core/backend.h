@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "core/ops.h"
 
@@ -19,6 +22,15 @@ constexpr uint64_t kBufferUnit = 16384;
 struct BackendOptions {
   uint32_t threads = 1;         // the most threads that CPU work may keep busy at once
   uint64_t workspaceBytes = 0;  // the most device memory that the backend may take for itself
+  // macOS ends a command buffer that holds the GPU for long, so none gets more work than this. The
+  // unit is a multiply-add; see metal/stream.h.
+  uint64_t commandBufferWork = uint64_t{1} << 34;
+};
+
+// A cache whose kernels should be built before it is used.
+struct Workload {
+  AttendGeometry attention;
+  std::optional<DType> indexKeys;  // if it selects by top-k
 };
 
 struct BackendInfo {
@@ -36,8 +48,9 @@ struct BackendStats {
 
 // Runs operations in the order of submission, each seeing the results of those before it.
 //
-// One thread calls every method, except that any thread may call `wait` at any time. Failures are
-// thrown as `Error`. The destructor waits for running work, and may drop work that has not begun.
+// One thread calls every method, except that any thread may call `wait` and `prepare` at any time.
+// Failures are thrown as `Error`. The destructor waits for running work, and may drop work that has
+// not begun.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -48,6 +61,15 @@ class Backend {
   // Aligned to at least 4 KiB, with undefined contents. The buffer may outlive the backend, and be
   // destroyed on any thread. Throws ERR_OUT_OF_MEMORY.
   virtual std::unique_ptr<Buffer> allocate(uint64_t bytes) = 0;
+
+  // The bytes that the whole process may still allocate on the device. Negative if it has too many.
+  virtual double headroom() const { return std::numeric_limits<double>::infinity(); }
+
+  // Builds and checks the kernels that operations on such a cache would otherwise wait for.
+  virtual void prepare(const Workload& /*workload*/) {}
+
+  // What the user should hear of, since the last call.
+  virtual std::vector<std::string> takeWarnings() { return {}; }
 
   // Queues or runs `op`, whose results exist once the ticket is complete. Only a TopKOp or an
   // AttendOp may be refused for want of workspace, and then before it has written anything.

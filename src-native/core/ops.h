@@ -6,10 +6,12 @@
 // buffers stay alive until its ticket completes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -75,6 +77,15 @@ struct Segment {
   uint32_t position = 0;  // of the first token
   uint32_t column = 0;
 };
+
+// The segments of an operation with queries that one of its runs sees.
+inline std::span<const Segment> segmentsOfRun(std::span<const Segment> segments, uint32_t run) {
+  const auto first = std::partition_point(
+      segments.begin(), segments.end(), [&](const Segment& segment) { return segment.row < run; });
+  const auto end = std::partition_point(first, segments.end(),
+                                        [&](const Segment& segment) { return segment.row == run; });
+  return segments.subspan(first - segments.begin(), end - first);
+}
 
 // A plane of the cache, and the float tensor that feeds it or is filled from it. Both have the same
 // heads and dim. The planes of one operation agree in rows and columns, but in nothing else.
@@ -178,6 +189,13 @@ struct AttendOp {
   // One that it could not see anyway (negative, later, in no segment) is skipped; a repeat counts
   // again.
   std::optional<Dense> indices;
+};
+
+// What decides the kernels of an attention, apart from the number of its queries.
+struct AttendGeometry {
+  std::array<Format, 2> planes;
+  bool latent = false;
+  uint32_t groupSize = 1;  // query heads for each KV head
 };
 
 // For each query, the k best logical positions that it sees, best first, by the sum over

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/attention.h"
+#include "cpu/host.h"
 
 namespace metalkv::cpu {
 namespace {
@@ -214,13 +215,13 @@ void run(const AttendOp& op, const Context& context) {
 
   const auto attendPart = [&](size_t index, Scratch& scratch) {
     const Split& split = *parts[index].split;
-    const auto attend = split.tiled ? attendInTiles : attendInBands;
+    const auto method = split.tiled ? attendInTiles : attendInBands;
     if (split.parts > 1) {
       const uint32_t part = parts[index].index;
-      attend(partOf(split, part), context, scratch, split.partials + part * split.memberCount());
+      method(partOf(split, part), context, scratch, split.partials + part * split.memberCount());
     } else {
       Partial* partials = takePartials(scratch, split.memberCount(), op.out.dim);
-      attend(split.task, context, scratch, partials);
+      method(split.task, context, scratch, partials);
       finish(split, partials, context.kernels);
     }
   };
@@ -230,6 +231,11 @@ void run(const AttendOp& op, const Context& context) {
   for (const Split& split : splits) {
     if (split.parts > 1) finish(split, split.partials, context.kernels);
   }
+}
+
+void attend(const AttendOp& op) {
+  Pool pool(1);
+  run(op, {fastestKernels(), pool, 1, estimate(op)});
 }
 
 }  // namespace metalkv::cpu

@@ -15,4 +15,7 @@ void convert(const std::byte* source, DType from, std::byte* target, DType to, u
 
 void write(const WriteOp& op);
 
+// For a small operation, against which another backend checks its kernels.
+void attend(const AttendOp& op);
+
 }  // namespace metalkv::cpu

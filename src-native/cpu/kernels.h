@@ -167,6 +167,11 @@ const Kernels* portableKernels();
 // The tables that this processor runs, fastest first.
 std::vector<const Kernels*> availableKernels();
 
+inline const Kernels& fastestKernels() {
+  static const Kernels& kernels = *availableKernels().front();
+  return kernels;
+}
+
 // The fastest table, or the one that METAL_KV_CPU_ISA names. Throws if that one is not available.
 const Kernels& chooseKernels();
 

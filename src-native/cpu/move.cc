@@ -171,12 +171,6 @@ double estimateTokens(const std::vector<PlaneMove>& planes, const std::vector<Se
   return tokens * static_cast<double>(bytes) / kBytesPerNanosecond;
 }
 
-// Every table gives the same bits here, so the choice need not follow any backend's.
-const Kernels& hostKernels() {
-  static const Kernels& kernels = *availableKernels().front();
-  return kernels;
-}
-
 }  // namespace
 
 double estimate(const WriteOp& op) { return estimateTokens(op.planes, op.segments, 0); }
@@ -213,10 +207,11 @@ void run(const CopyOp& op, const Context& context) {
   });
 }
 
+// Every table gives the same bits here, so the choice need not follow any backend's.
 void convert(const std::byte* source, DType from, std::byte* target, DType to, uint64_t count) {
-  if (count > 0) hostKernels().convert(source, from, target, to, count);
+  if (count > 0) fastestKernels().convert(source, from, target, to, count);
 }
 
-void write(const WriteOp& op) { writeShare(hostKernels(), op, Share{}); }
+void write(const WriteOp& op) { writeShare(fastestKernels(), op, Share{}); }
 
 }  // namespace metalkv::cpu

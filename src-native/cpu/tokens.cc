@@ -47,14 +47,6 @@ void Block::repeatLast(size_t planes) {
   }
 }
 
-std::span<const Segment> segmentsOfRun(const std::vector<Segment>& segments, uint32_t run) {
-  const auto first = std::partition_point(
-      segments.begin(), segments.end(), [&](const Segment& segment) { return segment.row < run; });
-  const auto end = std::partition_point(first, segments.end(),
-                                        [&](const Segment& segment) { return segment.row == run; });
-  return {segments.data() + (first - segments.begin()), static_cast<size_t>(end - first)};
-}
-
 TokenWalk::TokenWalk(std::span<const Format> planes, std::span<const Segment> segments,
                      const Visibility& visibility, Sight sight, Range positions)
     : planes_(planes),

@@ -47,8 +47,6 @@ struct Block {
   void repeatLast(size_t planes);
 };
 
-std::span<const Segment> segmentsOfRun(const std::vector<Segment>& segments, uint32_t run);
-
 class TokenWalk {
  public:
   // Walks the tokens at `positions` that lie in `sight`.

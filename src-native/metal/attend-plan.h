@@ -1,9 +1,5 @@
-// Cuts attention into tasks that fill the GPU and fit the workspace. It encodes nothing.
-//
-// The queries of a run are cut into tiles, and the tokens that a tile sees into partitions
-// (split-K). A tile with one partition writes `out` itself; the others leave partial results for a
-// merge. If a tile's tokens need several rounds, each round is folded into the result so far, and
-// the softmax's state is carried from one to the next in scratch memory.
+// Cuts the queries of an attention into tiles, and gathers those into batches that fit the
+// workspace. A tile is the queries that go through their tokens together. It encodes nothing.
 #pragma once
 
 #include <cstddef>
@@ -12,44 +8,52 @@
 #include <vector>
 
 #include "core/ops.h"
-#include "metal/key-table.h"
-#include "metal/workspace.h"
+#include "core/visibility.h"
+#include "metal/attend-kernels.h"
+#include "metal/context.h"
 
 namespace metalkv::mtl {
 
-// How a kernel takes its work.
-struct TileShape {
-  uint32_t queries = 1;       // the most in one tile
-  uint64_t groups = 1;        // threadgroups for each task
-  uint32_t maxPartition = 0;  // tokens
+// The most tokens that one threadgroup goes through. The GPU cannot be taken from it meanwhile.
+constexpr uint32_t kMaxWalk = 4096;
+
+// What one query of an operation costs.
+struct QueryCosts {
+  explicit QueryCosts(const AttendOp& op);
+
+  uint64_t workOf(uint64_t queries, uint64_t tokens) const {
+    return tokens * mtl::workOf(queries * multiplyAdds, tokenBytes);
+  }
+
+  uint64_t softmaxFloats;  // a peak and a total for each head
+  uint64_t meanFloats;
+  uint64_t multiplyAdds;  // for each token
+  uint64_t tokenBytes;
 };
 
-// The kernels of one operation, and which of them each run gets.
-struct KernelChoice {
-  std::vector<TileShape> shapes;
-  std::vector<size_t> ofRun;
+struct Tile {
+  size_t kernel = 0;
+  uint32_t run = gpu::kNone;  // whose segments it reads; kNone for padding
+  Sight sight;
+  bool isFirst = true;     // false if another tile has written its queries' results before
+  gpu::AttendTask task{};  // its queries, which are consecutive in the batch
 };
 
-// The tasks that one kernel has in a round.
-struct Dispatch {
-  std::vector<gpu::AttendTask> tasks;
-  uint32_t longest = 0;  // tokens in a task
-  uint64_t multiplyAdds = 0;
-};
-
-// Dispatches that share their tables and no query, and the merge of the tiles that were split.
-struct Round {
-  const KeyTable* keys = nullptr;
-  Bytes nodes;
+// Tiles that share their tables, and their room in scratch memory.
+struct Batch {
+  std::vector<Tile> prefixes;  // each for the queries of several runs, over the pages they share
+  std::vector<Tile> tiles;     // each for one run, over the rest
   std::vector<gpu::Query> queries;
-  std::vector<Dispatch> dispatches;  // by kernel
-  std::vector<gpu::AttendTask> merges;
+  Bytes nodes;
+  // A query that needs several rounds has two places for its softmax, which they write in turn, and
+  // one for its means if `out` is narrower than f32. Those lie first in scratch memory.
+  uint64_t floatsPerCarry = 0;
+  uint64_t carryFloats = 0;
 };
 
-// Gives each round to `encode`, in order. Before the first, it throws ERR_OUT_OF_MEMORY if the
-// workspace cannot hold a tree, or carry even one query between rounds.
-void planAttention(const AttendOp& op, const std::vector<KeyTable>& tables,
-                   const KernelChoice& kernels, const Workspace& workspace,
-                   const std::function<void(const Round&)>& encode);
+// Gives each batch to `encode`. `passes` is the number of key tables. Before the first batch, it
+// throws ERR_OUT_OF_MEMORY if the workspace cannot hold a tree, or carry one query between rounds.
+void planBatches(const AttendOp& op, size_t passes, AttendKernels& kernels, const Context& context,
+                 const std::function<void(Batch&)>& encode);
 
 }  // namespace metalkv::mtl

@@ -37,7 +37,9 @@ class MetalBackend final : public Backend {
  public:
   explicit MetalBackend(const BackendOptions& options)
       : device_(findDevice()),
-        context_(std::make_unique<Context>(device_, options.workspaceBytes)) {
+        residency_(std::make_shared<Residency>(device_)),
+        pipelines_(std::make_unique<Pipelines>(device_)),
+        context_(std::make_unique<Context>(*pipelines_, options)) {
     probeReductions(*context_);
     info_.name = toString(device_.name);
     info_.maxBufferBytes = device_.maxBufferLength;
@@ -49,6 +51,7 @@ class MetalBackend final : public Backend {
   ~MetalBackend() override {
     @autoreleasepool {
       context_.reset();
+      pipelines_.reset();
       device_ = nil;
     }
   }
@@ -58,6 +61,14 @@ class MetalBackend final : public Backend {
 
   std::unique_ptr<Buffer> allocate(uint64_t bytes) override {
     return inPool([&]() -> std::unique_ptr<Buffer> {
+      // Metal would give the buffer, and then fail every command buffer.
+      if (static_cast<double>(bytes) > headroom()) {
+        throw Error("ERR_OUT_OF_MEMORY", "Metal could not allocate " + std::to_string(bytes) +
+                                             " bytes: the process holds " +
+                                             std::to_string(device_.currentAllocatedSize) +
+                                             " of the GPU's working set of " +
+                                             std::to_string(info_.workingSetBytes));
+      }
       id<MTLBuffer> buffer = nil;
       if (bytes > 0 && bytes <= info_.maxBufferBytes) {
         buffer = [device_ newBufferWithLength:bytes options:MTLResourceStorageModeShared];
@@ -67,9 +78,30 @@ class MetalBackend final : public Backend {
                                              " bytes; its largest buffer has " +
                                              std::to_string(info_.maxBufferBytes));
       }
-      return std::make_unique<MetalBuffer>(buffer, bytes);
+      return std::make_unique<MetalBuffer>(buffer, bytes, residency_);
     });
   }
+
+  double headroom() const override {
+    // What checking a kernel takes for a moment, which no limit counts.
+    constexpr uint64_t kReserveBytes = uint64_t{2} << 20;
+    return static_cast<double>(info_.workingSetBytes) -
+           static_cast<double>(device_.currentAllocatedSize + kReserveBytes);
+  }
+
+  void prepare(const Workload& workload) override {
+    inPool([&] {
+      for (const char* kernel :
+           {"kv_store", "kv_shift_in", "kv_shift_out", "kv_ring", "kv_copy", "kv_attend_merge"}) {
+        pipelines_->get(kernel);
+      }
+      AttendKernels kernels(*pipelines_, workload.attention, true);
+      for (const uint32_t queries : {1U, 2U, AttendKernels::kMany}) kernels.choose(queries);
+      if (workload.indexKeys) prepareTopK(*pipelines_, *workload.indexKeys);
+    });
+  }
+
+  std::vector<std::string> takeWarnings() override { return pipelines_->takeWarnings(); }
 
   Ticket submit(Op op) override {
     return inPool([&] {
@@ -133,6 +165,8 @@ class MetalBackend final : public Backend {
 
  private:
   id<MTLDevice> device_;
+  std::shared_ptr<Residency> residency_;  // shared with buffers, which may outlive this
+  std::unique_ptr<Pipelines> pipelines_;
   std::unique_ptr<Context> context_;
   BackendInfo info_;
 };

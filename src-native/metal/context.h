@@ -38,16 +38,16 @@ struct Launch {
   MTLSize groups = {1, 1, 1};
   MTLSize threads = {1, 1, 1};
   uint64_t threadgroupBytes = 0;
-  uint64_t multiplyAdds = 0;  // a rough measure of its length
+  uint64_t work = 0;  // see `workOf`
 };
 
 struct Context {
-  Context(id<MTLDevice> device, uint64_t workspaceBytes)
-      : pipelines(device), workspace(device, workspaceBytes), stream(device) {}
+  Context(Pipelines& shared, const BackendOptions& options);
 
   void launch(const Launch& launch);
 
-  Pipelines pipelines;
+  Pipelines& pipelines;
+  uint64_t wantedThreadgroups;  // attention is split until it has about so many
   Workspace workspace;
   Stream stream;  // last, so that it has waited for running work before the others go
 };

@@ -12,9 +12,24 @@ uint64_t tableBytesFor(Bytes table) {
   return roundUp(table.size(), Workspace::kAlignment);
 }
 
+// Metal does not tell the number of a GPU's cores, but the name of Apple's chips tells their class.
+uint64_t threadgroupsToFill(const std::string& name) {
+  const auto isOf = [&](const char* size) { return name.find(size) != std::string::npos; };
+  if (isOf(" Max") || isOf(" Ultra")) return 512;
+  return isOf(" Pro") ? 256 : 128;
+}
+
 }  // namespace
 
+Context::Context(Pipelines& shared, const BackendOptions& options)
+    : pipelines(shared),
+      wantedThreadgroups(threadgroupsToFill(toString(shared.device().name))),
+      workspace(shared.device(), options.workspaceBytes),
+      stream(shared.device(), options.commandBufferWork) {}
+
 void Context::launch(const Launch& launch) {
+  stream.admit(1, launch.work);
+
   // Room for all tables comes first, because taking it may commit the open command buffer.
   const uint64_t tableBytes = tableBytesFor(launch.segments) + tableBytesFor(launch.tasks) +
                               tableBytesFor(launch.queries) + tableBytesFor(launch.nodes);
@@ -48,7 +63,6 @@ void Context::launch(const Launch& launch) {
   }
   [encoder setThreadgroupMemoryLength:launch.threadgroupBytes atIndex:0];
   [encoder dispatchThreadgroups:launch.groups threadsPerThreadgroup:launch.threads];
-  stream.encoded(1, launch.multiplyAdds);
 }
 
 }  // namespace metalkv::mtl

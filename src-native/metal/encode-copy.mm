@@ -17,17 +17,25 @@ constexpr size_t kMaxBlits = 16;
 
 constexpr uint32_t kMaxThreads = 256;
 
-bool suitsBlits(const std::vector<Copy>& copies) {
+// Each byte is read and written.
+constexpr uint64_t workOfCopying(uint64_t bytes) { return workOf(0, 2 * bytes); }
+
+uint64_t bytesOf(const std::vector<Copy>& copies) {
   uint64_t bytes = 0;
+  for (const Copy& copy : copies) bytes += copy.bytes;
+  return bytes;
+}
+
+bool suitsBlits(const std::vector<Copy>& copies) {
   for (const Copy& copy : copies) {
     if ((copy.sourceOffset | copy.targetOffset | copy.bytes) % 4 != 0) return false;
-    bytes += copy.bytes;
   }
-  return copies.size() <= kMaxBlits && bytes <= kMaxBlitBytes;
+  return copies.size() <= kMaxBlits && bytesOf(copies) <= kMaxBlitBytes;
 }
 
 // Each list has an encoder of its own, because Metal orders encoders, not the blits within one.
 void encodeBlits(Stream& stream, const std::vector<Copy>& copies) {
+  stream.admit(copies.size(), workOfCopying(bytesOf(copies)));
   id<MTLBlitCommandEncoder> encoder = [stream.commandBuffer() blitCommandEncoder];
   if (encoder == nil) throw Error("ERR_DEVICE", "Metal could not make a blit encoder");
   for (const Copy& copy : copies) {
@@ -38,7 +46,6 @@ void encodeBlits(Stream& stream, const std::vector<Copy>& copies) {
                        size:copy.bytes];
   }
   [encoder endEncoding];
-  stream.encoded(copies.size(), 0);
 }
 
 void encodeKernel(Context& context, const std::vector<Copy>& copies) {
@@ -48,18 +55,24 @@ void encodeKernel(Context& context, const std::vector<Copy>& copies) {
   const uint32_t threads = powerOfTwoFor(ceilDiv(longest, gpu::kCopyBytesPerThread), 1,
                                          std::min(kMaxThreads, pipeline.maxThreads));
   const size_t maxSegments = context.workspace.maxEntries<gpu::CopySegment>();
+  const uint64_t maxBytes = context.stream.maxWork() / workOfCopying(4) * 4;
 
+  uint64_t done = 0;  // of the next copy
   for (auto next = copies.begin(); next != copies.end();) {
     Bindings bindings;
     std::vector<gpu::CopySegment> segments;
     uint64_t blocks = 0;
+    uint64_t total = 0;
     while (next != copies.end() && segments.size() < maxSegments && bindings.freeSlots() >= 2 &&
-           blocks <= kMaxPosition) {
-      segments.push_back({bindings.addressOf(*next->source, next->sourceOffset),
-                          bindings.addressOf(*next->target, next->targetOffset), next->bytes,
+           total < maxBytes) {
+      const uint64_t bytes = std::min(next->bytes - done, maxBytes - total);
+      segments.push_back({bindings.addressOf(*next->source, next->sourceOffset + done),
+                          bindings.addressOf(*next->target, next->targetOffset + done), bytes,
                           static_cast<uint32_t>(blocks), 0});
-      blocks += ceilDiv(next->bytes, uint64_t{threads} * gpu::kCopyBytesPerThread);
-      ++next;
+      blocks += ceilDiv(bytes, uint64_t{threads} * gpu::kCopyBytesPerThread);
+      total += bytes;
+      done = (done + bytes) % next->bytes;
+      if (done == 0) ++next;
     }
 
     const gpu::CopyParams params{static_cast<uint32_t>(segments.size())};
@@ -70,6 +83,7 @@ void encodeKernel(Context& context, const std::vector<Copy>& copies) {
         .segments = asBytes(segments),
         .groups = MTLSizeMake(1, blocks, 1),
         .threads = MTLSizeMake(threads, 1, 1),
+        .work = workOfCopying(total),
     });
   }
 }

@@ -25,18 +25,28 @@ uint64_t lanesFor(const std::vector<PlaneMove>& planes, bool quantizes) {
   return lanes;
 }
 
-// A segment without a buffer is padding.
-gpu::MoveSegment entryOf(const Segment& segment, size_t planes, uint32_t start,
+// The tokens of a segment from the `done`th on. A segment without a buffer is padding.
+gpu::MoveSegment entryOf(const Segment& segment, uint32_t done, const gpu::MoveParams& params,
                          Bindings& bindings) {
   gpu::MoveSegment entry{{gpu::kNoAddress, gpu::kNoAddress, gpu::kNoAddress},
-                         start,
+                         params.tokens,
                          segment.row,
-                         segment.column,
-                         segment.position};
-  for (size_t plane = 0; plane < planes && segment.buffer != nullptr; ++plane) {
-    entry.planes[plane] = bindings.addressOf(*segment.buffer, segment.offsets[plane]);
+                         segment.column + done,
+                         segment.position + done};
+  const uint64_t slot = params.ringCapacity > 0 ? 0 : done;
+  for (size_t plane = 0; plane < kMaxPlanes && segment.buffer != nullptr; ++plane) {
+    const uint64_t offset = segment.offsets[plane] + slot * params.planes[plane].tokenBytes;
+    entry.planes[plane] = bindings.addressOf(*segment.buffer, offset);
   }
   return entry;
+}
+
+uint64_t workPerToken(const std::vector<PlaneMove>& planes) {
+  uint64_t bytes = 0;
+  for (const auto& [format, dense] : planes) {
+    bytes += format.tokenBytes() + format.width() * bytesOf(dense.dtype);
+  }
+  return workOf(0, bytes);
 }
 
 void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMove>& planes,
@@ -57,15 +67,23 @@ void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMov
   params.ringSinks = ring.sinks;
 
   const size_t maxSegments = context.workspace.maxEntries<gpu::MoveSegment>();
+  const uint64_t tokenWork = workPerToken(planes);
+  const auto maxTokens = static_cast<uint32_t>(
+      std::clamp<uint64_t>(context.stream.maxWork() / tokenWork, 1, kMaxPosition));
   for (const Pass& pass : splitIntoPasses(segments, tensors.freeSlots(), maxSegments)) {
-    // A pass is one dispatch, unless it has more tokens than 32 bits can number.
+    // A pass is one dispatch, unless that would be too long for a command buffer.
+    uint32_t done = 0;  // of the next segment
     for (auto next = pass.begin(); next != pass.end();) {
       Bindings bindings = tensors;
       std::vector<gpu::MoveSegment> table;
       params.tokens = 0;
-      for (; next != pass.end() && (*next)->count <= kMaxPosition - params.tokens; ++next) {
-        table.push_back(entryOf(**next, planes.size(), params.tokens, bindings));
-        params.tokens += (*next)->count;
+      while (next != pass.end() && params.tokens < maxTokens) {
+        const Segment& segment = **next;
+        const uint32_t count = std::min(segment.count - done, maxTokens - params.tokens);
+        table.push_back(entryOf(segment, done, params, bindings));
+        params.tokens += count;
+        done = (done + count) % segment.count;
+        if (done == 0) ++next;
       }
       params.segmentCount = static_cast<uint32_t>(table.size());
 
@@ -77,6 +95,7 @@ void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMov
           .segments = asBytes(table),
           .groups = MTLSizeMake(params.lanes / across, ceilDiv(params.tokens, down), planes.size()),
           .threads = MTLSizeMake(across, down, 1),
+          .work = params.tokens * tokenWork,
       });
     }
   }

@@ -27,6 +27,12 @@ struct Query {
   uint32_t candidates = 0;
 };
 
+const Pipeline& scoringPipeline(Pipelines& pipelines, DType keys) {
+  Constants constants{};
+  constants[gpu::kFirstTypeIndex] = static_cast<uint32_t>(keys);
+  return pipelines.getReducing("kv_topk_score", constants);
+}
+
 class TopKEncoder {
  public:
   TopKEncoder(Context& context, const TopKOp& op)
@@ -43,10 +49,13 @@ class TopKEncoder {
     for (size_t first = 0; first < queries.size();) {
       std::vector<gpu::TopKTask> tasks;
       uint32_t used = 0;
+      uint64_t work = 0;
       for (size_t next = first; next < queries.size() && tasks.size() < maxTasks; ++next) {
         const Query& query = queries[next];
         const QueryRun& run = op_.runs[query.run];
         if (used + roomFor(query) > capacity() || !trees_.hasRoomFor(run)) break;
+        work += std::max(workOfScoring(query.candidates), uint64_t{k()} * k());
+        if (work > context_.stream.maxWork() && !tasks.empty()) break;
         const uint32_t chosen = query.candidates > k() ? used + query.candidates : used;
         tasks.push_back({query.row, query.column, trees_.add(run), query.index, 0, 0, used,
                          query.candidates, chosen});
@@ -63,6 +72,10 @@ class TopKEncoder {
  private:
   uint32_t k() const { return op_.out.dim; }
   uint64_t capacity() const { return context_.workspace.scratchBytes() / sizeof(uint64_t); }
+
+  uint64_t workOfScoring(uint64_t tokens) const {
+    return tokens * workOf(uint64_t{op_.queries.heads} * op_.queries.dim, op_.keys.tokenBytes());
+  }
 
   uint64_t roomFor(const Query& query) const {
     return uint64_t{query.candidates} + (query.candidates > k() ? k() : 0);
@@ -97,9 +110,7 @@ class TopKEncoder {
 
   // Each pass adds the candidates of its own tokens after those of the pass before.
   void score(const Query* queries, std::vector<gpu::TopKTask> tasks) {
-    Constants constants{};
-    constants[gpu::kFirstTypeIndex] = params_.keys.type;
-    const Pipeline& pipeline = context_.pipelines.getReducing("kv_topk_score", constants);
+    const Pipeline& pipeline = scoringPipeline(context_.pipelines, op_.keys.dtype);
     const uint32_t threads = powerOfTwoFor(uint64_t{4} * op_.queries.heads, gpu::kShuffleWidth,
                                            std::min(gpu::kMaxLanes, pipeline.maxThreads));
 
@@ -123,7 +134,7 @@ class TopKEncoder {
           .nodes = trees_.bytes(),
           .groups = MTLSizeMake(1, ceilDiv(mostCandidates(tasks), gpu::kTileTokens), tasks.size()),
           .threads = MTLSizeMake(threads, 1, 1),
-          .multiplyAdds = tokens * op_.queries.heads * op_.queries.dim,
+          .work = workOfScoring(tokens),
       });
       for (gpu::TopKTask& task : tasks) task.candidates += task.count;
     }
@@ -155,7 +166,7 @@ class TopKEncoder {
         .tasks = asBytes(tasks),
         .groups = MTLSizeMake(ceilDiv(k(), threads), tasks.size(), 1),
         .threads = MTLSizeMake(threads, 1, 1),
-        .multiplyAdds = chosen * chosen * tasks.size(),
+        .work = chosen * chosen * tasks.size(),
     });
   }
 
@@ -175,5 +186,10 @@ class TopKEncoder {
 }  // namespace
 
 void encode(Context& context, const TopKOp& op) { TopKEncoder(context, op).run(); }
+
+void prepareTopK(Pipelines& pipelines, DType keys) {
+  scoringPipeline(pipelines, keys);
+  for (const char* kernel : {"kv_topk_choose", "kv_topk_order"}) pipelines.get(kernel);
+}
 
 }  // namespace metalkv::mtl

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/ops.h"
+#include "metal/attend-kernels.h"
 #include "metal/context.h"
 
 namespace metalkv::mtl {
@@ -11,5 +12,10 @@ void encode(Context& context, const FetchOp& op);
 void encode(Context& context, const CopyOp& op);
 void encode(Context& context, const AttendOp& op);
 void encode(Context& context, const TopKOp& op);
+
+void encode(Context& context, const AttendOp& op, AttendKernels& kernels);
+
+// Builds what top-k needs for keys of this type.
+void prepareTopK(Pipelines& pipelines, DType keys);
 
 }  // namespace metalkv::mtl

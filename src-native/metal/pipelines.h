@@ -3,9 +3,14 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <mutex>
+#include <set>
+#include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "metal/objc.h"
 #include "params.h"
@@ -21,6 +26,7 @@ struct Pipeline {
   uint32_t simdWidth = 0;
 };
 
+// Any thread may ask for a pipeline.
 class Pipelines {
  public:
   // Throws ERR_DEVICE with the compiler's message.
@@ -32,15 +38,36 @@ class Pipelines {
   // For a kernel that reduces across threads: it shuffles where it safely can.
   const Pipeline& getReducing(const char* kernel, Constants constants);
 
+  // For a fast kernel, which needs SIMD groups of 32 and so many threads. Null, with a warning, if
+  // it cannot be built, or if `check` throws. That runs only once for a pipeline.
+  const Pipeline* getChecked(const char* kernel, const Constants& constants, uint32_t threads,
+                             const std::function<void(const Pipeline&)>& check);
+
+  // One for each fast kernel that was found unfit since the last call.
+  std::vector<std::string> takeWarnings();
+
+  id<MTLDevice> device() const { return device_; }
+
+  // Before other threads use this.
   void allowShuffles() { shuffles_ = true; }
 
  private:
+  using Key = std::pair<std::string_view, Constants>;
+
+  void warn(const char* kernel, const std::string& reason);
   Pipeline make(const char* kernel, const Constants& constants) const;
 
   id<MTLDevice> device_;
   id<MTLLibrary> library_;
-  std::map<std::pair<std::string_view, Constants>, Pipeline> made_;
   bool shuffles_ = false;
+
+  // It guards what follows, and is not held while a pipeline is built or checked. Two threads may
+  // thus do the same work, and the first to finish wins.
+  std::mutex mutex_;
+  std::map<Key, Pipeline> made_;
+  std::map<Key, bool> isFit_;
+  std::set<std::string_view> warnedOf_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace metalkv::mtl

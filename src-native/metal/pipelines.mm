@@ -31,10 +31,54 @@ Pipelines::Pipelines(id<MTLDevice> device) : device_(device) {
 }
 
 const Pipeline& Pipelines::get(const char* kernel, const Constants& constants) {
-  const std::pair<std::string_view, Constants> key{kernel, constants};
-  const auto found = made_.find(key);
-  if (found != made_.end()) return found->second;
-  return made_.emplace(key, make(kernel, constants)).first->second;
+  const Key key{kernel, constants};
+  std::unique_lock lock(mutex_);
+  if (const auto found = made_.find(key); found != made_.end()) return found->second;
+  lock.unlock();
+  Pipeline made = make(kernel, constants);
+  lock.lock();
+  return made_.emplace(key, std::move(made)).first->second;
+}
+
+const Pipeline* Pipelines::getChecked(const char* kernel, const Constants& constants,
+                                      uint32_t threads,
+                                      const std::function<void(const Pipeline&)>& check) {
+  const Key key{kernel, constants};
+  std::unique_lock lock(mutex_);
+  const auto verdict = isFit_.find(key);
+  const bool isKnown = verdict != isFit_.end();
+  if (isKnown && !verdict->second) return nullptr;
+  lock.unlock();
+
+  const Pipeline* pipeline = nullptr;
+  try {
+    pipeline = &get(kernel, constants);
+    if (pipeline->simdWidth != gpu::kShuffleWidth || pipeline->maxThreads < threads) {
+      // Smaller heads may need fewer threads of the same pipeline, so this is no verdict on it.
+      warn(kernel, "it runs at most " + std::to_string(pipeline->maxThreads) +
+                       " threads, in SIMD groups of " + std::to_string(pipeline->simdWidth));
+      return nullptr;
+    }
+    if (!isKnown) check(*pipeline);
+  } catch (const Error& error) {
+    warn(kernel, error.what());
+    pipeline = nullptr;
+  }
+  lock.lock();
+  isFit_.emplace(key, pipeline != nullptr);
+  return pipeline;
+}
+
+void Pipelines::warn(const char* kernel, const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  if (!warnedOf_.insert(kernel).second) return;
+  warnings_.push_back(toString(device_.name) + " cannot use " + kernel +
+                      ", so a slower kernel takes its place: " + reason);
+}
+
+std::vector<std::string> Pipelines::takeWarnings() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(warnings_, {});
 }
 
 const Pipeline& Pipelines::getReducing(const char* kernel, Constants constants) {

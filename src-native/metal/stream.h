@@ -16,11 +16,16 @@
 
 namespace metalkv::mtl {
 
+// A rough measure of how long a GPU is busy, in multiply-adds. Moving a byte takes about eight.
+constexpr uint64_t workOf(uint64_t multiplyAdds, uint64_t bytes) {
+  return multiplyAdds + 8 * bytes;
+}
+
 // A ticket is the number of a command buffer. One thread encodes and commits, while any may call
 // `wait`. There are no completion handlers, so nothing of ours runs on Metal's threads at exit.
 class Stream {
  public:
-  explicit Stream(id<MTLDevice> device);
+  Stream(id<MTLDevice> device, uint64_t maxWork);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
@@ -42,8 +47,9 @@ class Stream {
   void bindBuffer(uint32_t index, void* buffer, uint64_t offset = 0);
   void bindBytes(uint32_t index, std::span<const std::byte> bytes);
 
-  // Counts commands that were encoded, and commits if the command buffer has grown large.
-  void encoded(uint64_t commands, uint64_t multiplyAdds);
+  // Counts commands that are about to be encoded. First it commits the open command buffer, if they
+  // would make it too long, or if it has enough for the GPU to begin while the host goes on.
+  void admit(uint64_t commands, uint64_t work);
 
   // From now on each encoder begins after all before it have ended, whatever they touch.
   void orderPasses();
@@ -61,8 +67,8 @@ class Stream {
   BackendStats stats() const { return stats_; }
   void resetStats() { stats_ = {}; }
 
-  // macOS ends command buffers that hold the GPU for seconds, so none gets much more than this.
-  static constexpr uint64_t kMaxMultiplyAdds = uint64_t{1} << 39;
+  // The most in one command buffer. Encoders cut their work into dispatches of no more.
+  uint64_t maxWork() const { return maxWork_; }
 
  private:
   struct Committed {
@@ -79,6 +85,7 @@ class Stream {
   void waitForEnd(Ticket ticket);
   void retireEnded();
 
+  uint64_t maxWork_;
   id<MTLCommandQueue> queue_;
   PassOrder order_;
   id<MTLCommandBuffer> open_;
@@ -86,7 +93,7 @@ class Stream {
   std::array<Bound, gpu::kArgumentCount> bound_;
   Ticket latest_ = 0;
   uint64_t commands_ = 0;
-  uint64_t multiplyAdds_ = 0;
+  uint64_t work_ = 0;
   BackendStats stats_;
 
   std::mutex mutex_;  // guards what follows

@@ -8,12 +8,27 @@ namespace {
 // A queue blocks once it has 64 unfinished command buffers.
 constexpr Ticket kMaxInFlight = 48;
 
-// Far more than a decode step of the deepest model encodes.
-constexpr uint64_t kMaxCommands = 8192;
+// About ten layers of a decode step.
+constexpr uint64_t kMaxCommands = 32;
+
+std::string describeFailure(NSError* error) {
+  const std::string text = describe(error);
+  // The watchdog has two errors, and only the text tells one of them from an internal error.
+  if (error.code == MTLCommandBufferErrorTimeout ||
+      text.find("Interactivity") != std::string::npos) {
+    return "GPU work failed because it ran too long, and the watchdog of macOS ended it: " + text;
+  }
+  if (error.code == MTLCommandBufferErrorOutOfMemory) {
+    return "GPU work failed because the process holds more memory than the GPU's working set: " +
+           text;
+  }
+  return "GPU work failed: " + text;
+}
 
 }  // namespace
 
-Stream::Stream(id<MTLDevice> device) : queue_([device newCommandQueue]), order_(device) {
+Stream::Stream(id<MTLDevice> device, uint64_t maxWork)
+    : maxWork_(maxWork), queue_([device newCommandQueue]), order_(device) {
   if (queue_ == nil) throw Error("ERR_DEVICE", "Metal could not make a command queue");
 }
 
@@ -61,11 +76,11 @@ void Stream::bindBytes(uint32_t index, std::span<const std::byte> bytes) {
   bound_[index] = {};
 }
 
-void Stream::encoded(uint64_t commands, uint64_t multiplyAdds) {
+void Stream::admit(uint64_t commands, uint64_t work) {
+  if (commands_ > 0 && (commands_ >= kMaxCommands || work_ + work > maxWork_)) flush();
   stats_.dispatches += commands;
   commands_ += commands;
-  multiplyAdds_ += multiplyAdds;
-  if (commands_ >= kMaxCommands || multiplyAdds_ >= kMaxMultiplyAdds) flush();
+  work_ += work;
 }
 
 void Stream::endEncoder() {
@@ -91,7 +106,7 @@ void Stream::flush() {
   }
   open_ = nil;
   commands_ = 0;
-  multiplyAdds_ = 0;
+  work_ = 0;
 }
 
 Ticket Stream::completed() {
@@ -134,7 +149,7 @@ void Stream::retireEnded() {
     const MTLCommandBufferStatus status = oldest.commands.status;
     if (status != MTLCommandBufferStatusCompleted && status != MTLCommandBufferStatusError) return;
     if (status == MTLCommandBufferStatusError && failure_.empty()) {
-      failure_ = "GPU work failed: " + describe(oldest.commands.error);
+      failure_ = describeFailure(oldest.commands.error);
       order_.abandon();
     }
     if (failure_.empty()) completed_ = oldest.ticket;

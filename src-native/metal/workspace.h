@@ -20,6 +20,7 @@ class Workspace {
  public:
   static constexpr uint64_t kMaxInlineBytes = 4096;  // what setBytes takes
   static constexpr uint64_t kAlignment = 256;        // of a binding's offset, on any Mac
+  static constexpr uint64_t kMinBytes = uint64_t{16} << 10;
   static constexpr uint32_t kBuffers = 2 + gpu::kSlots;
 
   Workspace(id<MTLDevice> device, uint64_t bytes);

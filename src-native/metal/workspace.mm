@@ -8,7 +8,6 @@
 namespace metalkv::mtl {
 namespace {
 
-constexpr uint64_t kMinBytes = uint64_t{16} << 10;
 constexpr uint64_t kMaxBytes = uint64_t{1} << 30;  // kernels index scratch memory with 32 bits
 constexpr uint64_t kPlaceholderBytes = 16;
 

@@ -54,6 +54,7 @@ describeSimulated('on the simulator', (open) => {
   const visible = pairs.filter(([, kernel]) => !/topk_(score|choose)/.test(kernel));
   test.each(visible)('"%s" notices a wrong %s', (_, wrongKernel, check) => {
     const [device, reference] = [open(), open({}, 'cpu')];
+    check.run(device); // A fast kernel that is wrong from the start would be replaced.
     simulator.configure({ wrongKernel, quiet: true });
     const fault = faultOf(check, device, reference);
     simulator.violations(); // A wrong kernel can lead the next one out of bounds.

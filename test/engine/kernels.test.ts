@@ -1,5 +1,6 @@
 import { join } from 'node:path';
 import { KVCache } from 'metal-kv';
+import { warmUp } from '../metal/harness';
 import { describeBackends, simulator } from '../support/devices';
 import { chunks, range } from '../support/lists';
 import { attendToken } from '../support/reference';
@@ -127,6 +128,8 @@ function testKernels(engine, openDevice, backend, { untracked, ownQueue }) {
   test('run a whole step with the cache, with nothing through the host', async () => {
     const device = open({ pageTokens: 4 });
     using cache = new KVCache(device, GEOMETRY);
+    warmUp(cache, cache.kvHeads);
+    device.synchronize();
     const before = device.stats();
     simulator?.resetCounters();
 

@@ -19,7 +19,7 @@ describeSimulated('faults of Metal', (open) => {
     [{ wrongKernel: 'shift' }, /probe/],
     [{ wrongKernel: 'attend' }, /probe/],
     [{ failCommandBuffer: 1 }, /GPU work failed/],
-    [{ failCommandBuffer: 2 }, /GPU work failed/],
+    [{ failCommandBuffer: 3 }, /GPU work failed/],
     [{ nilFrom: 'newBuffer' }, /buffer|allocate/i],
     [{ nilFrom: 'newCommandQueue' }, /queue/i],
     [{ nilFrom: 'commandBuffer' }, /command buffer/i],

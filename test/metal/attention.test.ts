@@ -25,6 +25,8 @@ const SHAPES = [
     sinks: 3,
     extras: { sinkLogits },
   },
+  { lengths: [75], kvHeads: 1, heads: 7, headDim: 64, dtype: 'q8', valueDtype: 'q4' },
+  { lengths: [40], queries: 9, kvHeads: 1, heads: 2, headDim: 8, valueDim: 328 },
   { lengths: [90], kvHeads: 1, heads: 71, headDim: 67, extras: { softcap: 0.5 } },
   { lengths: [70], kvHeads: 1, heads: 1, headDim: 3, valueDim: 1100 },
   { lengths: [100, 7], queries: 45, kvHeads: 2, heads: 6, headDim: 64, dtype: 'q8' },
@@ -69,7 +71,7 @@ function expectTopKLikeCpu(open, shape, options = {}) {
 }
 
 describeMetal('attention on Metal', (open) => {
-  test.each([1, 2])('is within 1e-4 of float64 for %i queries over 4,096 tokens', (queries) => {
+  test.each([1, 2, 9])('is within 1e-4 of float64 for %i queries over 4,096 tokens', (queries) => {
     const random = seeded(4);
     const [tokens, dim] = [4096, 128];
     const [keys, values] = [0, 1].map(() => exactInput([1, tokens, 1, dim], random));
@@ -145,10 +147,13 @@ describeSimulated('attention on other GPUs', (open) => {
     { simdWidth: 16, maxThreadsPerPipeline: 96 },
     { simdWidth: 64 },
     { maxThreadsPerPipeline: 32, profile: 'paravirtual' },
+    { matrices: 'reordered' },
   ])('is right with %j', (settings) => {
     simulator.configure(settings);
-    for (const shape of SHAPES) expectLikeCpu(open, shape);
-    expectTopKLikeCpu(open, { tokens: 200, queries: 2, heads: 35, k: 20 });
+    const devices = { metal: open(), cpu: open({}, 'cpu') };
+    const same = (_, backend = 'metal') => devices[backend];
+    for (const shape of SHAPES) expectLikeCpu(same, shape);
+    expectTopKLikeCpu(same, { tokens: 200, queries: 2, heads: 35, k: 20 });
   });
 });
 

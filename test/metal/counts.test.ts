@@ -1,11 +1,12 @@
 // What stands in for timing the GPU: counts of commands, threadgroups and loads.
 
 import { KVCache, MLACache } from 'metal-kv';
-import { describeSimulated } from '../support/devices';
+import { loadsWithin } from '../metal-sim/simulator';
+import { describeSimulated, simulator } from '../support/devices';
 import { declaredKernels } from '../support/kernels';
 import { seeded } from '../support/random';
 import { randomInput } from '../support/values';
-import { appendFromDevice, filledCache, observe } from './harness';
+import { appendFromDevice, filledCache, observe, warmUp } from './harness';
 
 const random = seeded(7);
 
@@ -13,18 +14,23 @@ function tensorOf(device, shape) {
   return device.tensor(randomInput(shape, random).data, shape);
 }
 
-/** What one attend did, and its loads from pages. */
 function traceAttend(device, cache, queries, heads) {
+  warmUp(cache, heads);
   using input = tensorOf(device, [cache.batchSize, queries, heads, cache.headDim]);
-  const seen = observe(device, () => cache.attend(input).dispose(), { trace: true });
+  return tracePages(device, () => cache.attend(input).dispose());
+}
+
+/** What one attend did, and its loads from pages. */
+function tracePages(device, attend) {
+  const seen = observe(device, attend, { trace: true });
   // The buffer of the queries takes slot 0.
   const pages = seen.loads.filter(({ arguments: [name] }) => /^slot[1-9]/.test(name));
   const total = (field) => pages.reduce((sum, loads) => sum + field(loads), 0);
-  return { ...seen, total, pageBytes: total((loads) => loads.bytes) };
+  return { ...seen, pages, total, pageBytes: total((loads) => loads.bytes) };
 }
 
 describeSimulated('a decode step', (open) => {
-  test.each([32, 100])('of %i layers is one command buffer, and allocates nothing', (depth) => {
+  test.each([32, 100])('of %i layers waits once, and allocates nothing', (depth) => {
     const device = open();
     const options = { kvHeads: 2, headDim: 16 };
     const layers = Array.from({ length: depth }, () => new KVCache(device, options));
@@ -34,6 +40,7 @@ describeSimulated('a decode step', (open) => {
     using token = tensorOf(device, [1, 1, 2, 16]);
     using queries = tensorOf(device, [1, 1, 4, 16]);
     using out = tensorOf(device, [1, 1, 4, 16]);
+    warmUp(layers[0], 4);
 
     // The third step begins a new page.
     for (let step = 0; step < 3; step++) {
@@ -43,7 +50,9 @@ describeSimulated('a decode step', (open) => {
           layer.attend(queries, { out });
         }
       });
-      expect(seen).toMatchObject({ commandBuffers: 1, commits: 1, blits: 0, buffersAllocated: 0 });
+      // The GPU can begin after every 32 dispatches.
+      const commits = Math.ceil((3 * depth) / 32);
+      expect(seen).toMatchObject({ commits, roundTrips: 1, blits: 0, buffersAllocated: 0 });
       expect(seen.dispatches).toBe(3 * depth);
     }
     for (const layer of layers) layer.dispose();
@@ -61,6 +70,7 @@ describeSimulated('a decode step', (open) => {
       lengths,
     );
     using token = tensorOf(device, [lengths.length, 1, 1, 32]);
+    warmUp(cache, 1);
     const seen = observe(device, () => {
       cache.append(token, token);
       cache.attend(token).dispose();
@@ -79,6 +89,7 @@ describeSimulated('a decode step', (open) => {
   test.each([
     { headDim: 64, dtype: 'bf16' },
     { headDim: 80, dtype: 'f32' },
+    { headDim: 256, dtype: 'f32' },
     { headDim: 256, dtype: 'f16' },
     { headDim: 192, valueDim: 128 },
     { headDim: 128, dtype: 'q8', valueDtype: 'q4' },
@@ -95,27 +106,151 @@ describeSimulated('a decode step', (open) => {
   });
 
   test.each([
-    ['f16', 128, 8],
-    ['bf16', 256, 8],
-    ['f32', 128, 16],
-  ])('loads %s heads of %i as vectors, contiguous in a SIMD group', (dtype, headDim, width) => {
+    ['f16', 128, 16],
+    ['bf16', 256, 16],
+    ['f32', 128, 32],
+    ['q8', 128, 8],
+    ['q4', 128, 4],
+  ])('loads %s heads of %i in runs of 16 bytes a lane', (dtype, headDim, bits) => {
     const device = open();
-    using cache = filledCache(device, { kvHeads: 2, headDim, dtype }, [333]);
-    const { total } = traceAttend(device, cache, 1, 8);
-    expect(total((loads) => loads.bytesByWidth[width])).toBe(cache.byteLength);
-    expect(total((loads) => loads.contiguousSimdLoads)).toBe(cache.byteLength / width / 32);
+    using cache = filledCache(device, { kvHeads: 1, headDim, dtype }, [160]);
+    const { total } = traceAttend(device, cache, 1, 4);
+    const bytes = (2 * 160 * headDim * bits) / 8;
+    expect(total((loads) => loads.bytesByWidth[16])).toBe(bytes);
+    if (bits > 8) expect(total((loads) => loads.contiguousSimdLoads)).toBe(bytes / 16 / 32);
+  });
+
+  test.each(['q8', 'q4'])('loads one scale for each 16 bytes of %s that a lane loads', (dtype) => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim: 128, dtype }, [160]);
+    const { pages } = traceAttend(device, cache, 1, 4);
+    const { laneLoads, laneBytes } = loadsWithin(pages, () => true);
+    expect(laneBytes).toBe((laneLoads / 2) * (16 + 4));
+  });
+
+  /** What 2,048 more tokens of four KV heads add to the work of the same threadgroups. */
+  function workOfMoreTokens(dtype, headDim) {
+    const device = open({ pageTokens: 4096 });
+    const [fewer, more] = [2048, 4096].map((tokens) => {
+      using cache = filledCache(device, { kvHeads: 4, headDim, dtype, groupSize: 32 }, [tokens]);
+      return traceAttend(device, cache, 1, 4).kernels.kv_attend_stream;
+    });
+    expect(more.threadgroups).toBe(fewer.threadgroups);
+    return (name) => more.work[name] - fewer.work[name];
+  }
+
+  test('has no 64-bit arithmetic in its loop, and no idle multiply-adds at one head a group', () => {
+    const added = workOfMoreTokens('f16', 32);
+    expect(added('wideOperations')).toBe(0);
+    // The rest are the softmax's.
+    expect(added('multiplyAdds') / (4 * 2048 * 2 * 32)).toBeLessThan(1.3);
   });
 
   test.each([8, 2, 1])('of 4,096 tokens and %i KV heads has 64 threadgroups or more', (kvHeads) => {
     const device = open();
-    using cache = filledCache(device, { kvHeads, headDim: 16 }, [4096]);
-    using queries = tensorOf(device, [1, 1, 4 * kvHeads, 16]);
+    using cache = filledCache(device, { kvHeads, headDim: 8 }, [4096]);
+    using queries = tensorOf(device, [1, 1, 4 * kvHeads, 8]);
     const { kernels } = observe(device, () => cache.attend(queries).dispose());
-    expect(kernels.kv_attend_decode.threadgroups).toBeGreaterThanOrEqual(64);
+    expect(kernels.kv_attend_stream.threadgroups).toBeGreaterThanOrEqual(64);
+  });
+
+  test.each([
+    ['Apple M1', 512],
+    ['Apple M2 Pro', 1024],
+    ['Apple M3 Max', 2048],
+  ])('of 4,096 tokens and 8 KV heads has on %s %i SIMD groups', (name, simdgroups) => {
+    simulator.configure({ name });
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 8, headDim: 8 }, [4096]);
+    using queries = tensorOf(device, [1, 1, 32, 8]);
+    warmUp(cache, 32);
+    const { kernels } = observe(device, () => cache.attend(queries).dispose());
+    expect(kernels.kv_attend_stream.simdgroups).toBe(simdgroups);
+  });
+
+  test('loads the prefix of 16 rows twice, where they have 4 heads a group', () => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim: 8 }, [4096]);
+    cache.selectRows(Array(16).fill(0));
+    cache.append(new Float32Array(16 * 8), new Float32Array(16 * 8));
+    expect(traceAttend(device, cache, 1, 4).pageBytes).toBe(
+      (2 * 4096 + 16) * cache.bytesPerToken(),
+    );
+  });
+});
+
+describeSimulated('a few queries a row', (open) => {
+  /** Counts one packed step. */
+  function traceStep(device, cache, step, heads) {
+    warmUp(cache, heads);
+    using open = cache.beginStep(step);
+    using token = tensorOf(device, [1, open.tokens, 1, cache.headDim]);
+    cache.append(token, token);
+    using queries = tensorOf(device, [1, open.tokens, heads, cache.headDim]);
+    return tracePages(device, () => cache.attend(queries).dispose());
+  }
+
+  test.each([
+    [{ lengths: [2] }, 4, 'kv_attend_stream'],
+    [{ lengths: [8] }, 1, 'kv_attend_stream'],
+    [{ lengths: [8] }, 4, 'kv_attend_matrix'],
+    [{ lengths: [4], parents: [[-1, 0, 0, -1]] }, 2, 'kv_attend_stream'],
+    [{ lengths: [7], parents: [[-1, 0, 0, 1, 1, 2, 2]] }, 4, 'kv_attend_matrix'],
+  ])('as %j with %i heads load each byte once in %s', (step, heads, kernel) => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim: 128 }, [100]);
+    const { kernels, pageBytes, total } = traceStep(device, cache, step, heads);
+    const bytes = (100 + step.lengths[0]) * cache.bytesPerToken();
+    expect(Object.keys(kernels).sort()).toEqual([kernel, 'kv_attend_merge'].sort());
+    expect([pageBytes, total((loads) => loads.bytesByWidth[16])]).toEqual([bytes, bytes]);
+    expect(bytes / total((loads) => loads.runs)).toBeGreaterThanOrEqual(64);
+  });
+
+  test('get a kernel by their number, in a mixed step', () => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim: 16 }, [9, 9, 9, 9]);
+    const { kernels } = traceStep(device, cache, { lengths: [1, 24, 2, 1] }, 4);
+    expect(kernels).toEqual({
+      kv_attend_stream: expect.objectContaining({ dispatches: 2, threadgroups: 3 }),
+      kv_attend_matrix: expect.objectContaining({ dispatches: 1, threadgroups: 3 }),
+    });
   });
 });
 
 describeSimulated('prefill', (open) => {
+  /** `products` are the multiply-adds that attention is made of, over `tokens` in all its tasks. */
+  function expectInMatrices({ kernels }, products, tokens) {
+    const { work } = kernels.kv_attend_matrix;
+    expect(work.matrixMultiplyAdds).toBe(products);
+    expect(work.multiplyAdds).toBeLessThan(products / 8);
+    expect(work.threadgroupBytesRead / products).toBeLessThan(0.5);
+    expect(work.barriers).toBe((4 * tokens) / 32);
+  }
+
+  test.each([
+    ['f16', 128],
+    ['f32', 64],
+    ['q4', 128],
+  ])('of %s heads of %i does both products in matrices', (dtype, headDim) => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim, dtype }, [64]);
+    const seen = traceAttend(device, cache, 8, 4);
+    expectInMatrices(seen, 32 * 64 * 2 * headDim, 64);
+    const queries = seen.loads.filter(({ arguments: [name] }) => name === 'slot0');
+    expect(loadsWithin(queries, () => true).laneBytes).toBe(32 * headDim * 4);
+  });
+
+  test('of MLA with many heads does both products in matrices', () => {
+    const device = open();
+    using cache = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+    cache.append(randomInput([1, 32, 512], random), randomInput([1, 32, 64], random));
+    const [latent, rope] = [512, 64].map((dim) => randomInput([1, 1, 32, dim], random));
+    const attend = () => cache.attend(latent, rope, { scale: 0.1 }).dispose();
+    attend();
+    // A threadgroup has 16 of the heads.
+    expectInMatrices(observe(device, attend), 32 * 32 * (576 + 512), 2 * 32);
+  });
+
   test('loads a token once for each tile of queries that sees it', () => {
     const device = open();
     using cache = filledCache(device, { kvHeads: 2, headDim: 64 }, [128]);
@@ -129,6 +264,7 @@ describeSimulated('prefill', (open) => {
     const attendedBytes = (lengths, leftPadding, columns) => {
       using cache = new KVCache(device, { kvHeads: 1, headDim: 64 });
       using input = tensorOf(device, [lengths.length, columns, 1, 64]);
+      warmUp(cache, 1);
       cache.preparePrefill({ lengths, leftPadding });
       const step = () => {
         cache.append(input, input);
@@ -156,7 +292,7 @@ describeSimulated('the public API', (open) => {
       using cache = new KVCache(device, options);
       appendFromDevice(device, cache, token(200));
       cache.attend(token(1)[0]).dispose();
-      cache.attend(token(3)[0]).dispose();
+      cache.attend(token(9)[0]).dispose();
       for (const tensor of [cache.fetch()].flatMap(({ keys, values }) => [keys, values])) {
         tensor.dispose();
       }
@@ -174,6 +310,8 @@ describeSimulated('the public API', (open) => {
 
       using sparse = new MLACache(device, { kvLoraRank: 1, ropeHeadDim: 1, dsa: { headDim: 8 } });
       sparse.append(new Float32Array(5), new Float32Array(5), new Float32Array(40));
+      const one = randomInput([1, 1, 1, 1], random);
+      sparse.attend(one, one, { scale: 1 }).dispose();
       sparse.selectTopK(token(1)[0], randomInput([1, 1, 1], random), 2).dispose();
     });
 

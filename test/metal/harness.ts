@@ -31,6 +31,16 @@ export function attendRandom(device, { lengths, heads, queries = 1, extras = {},
   return take(cache.attend(randomInput(shape, random), extras));
 }
 
+/** Has the kernels for a cache built and checked, so that what is counted next is only its own. */
+export function warmUp(cache, heads) {
+  const { kvHeads, headDim, valueDim } = cache;
+  using sample = cache.makeEmptyBatch();
+  sample.append(new Float32Array(9 * kvHeads * headDim), new Float32Array(9 * kvHeads * valueDim));
+  for (const queries of [1, 2, 9]) {
+    sample.attend(randomInput([1, queries, heads, headDim], seeded(3))).dispose();
+  }
+}
+
 /** The simulator's counters for the work that `run` queues, and the loads of that work. */
 export function observe(device, run, { trace = false } = {}) {
   device.synchronize();

@@ -7,7 +7,7 @@ import { attendHead, dot } from '../support/reference';
 
 const TYPES = { f32: 0, f16: 1, bf16: 2, i32: 3, q8: 4, q4: 5 };
 const BITS = { f32: 32, f16: 16, bf16: 16, i32: 32, q8: 8, q4: 4 };
-const OPS = { write: 0, fetch: 1, attend: 3, topK: 4 };
+const OPS = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4 };
 const HOST = -1;
 
 const formatOf = ({ dtype, scaleDtype = 'f16', groupSize = 32, heads, dim }) => [
@@ -25,12 +25,19 @@ export class Rig {
   handle;
   buffers = [];
 
-  constructor(device) {
+  /** With `commandBufferWork`, it opens a device of its own beside the one given. */
+  constructor(
+    device,
+    readonly commandBufferWork?: number,
+  ) {
     ({ addon: this.addon, handle: this.handle } = contextOf(device).driver as any);
+    if (commandBufferWork)
+      this.handle = this.addon.open('metal', 1, 2 ** 22, 2 ** 20, commandBufferWork);
   }
 
   [Symbol.dispose]() {
     for (const buffer of this.buffers) this.addon.release(this.handle, buffer);
+    if (this.commandBufferWork) this.addon.close(this.handle);
   }
 
   allocate(bytes) {
@@ -101,18 +108,18 @@ export class Rig {
     return { pages, tokens };
   }
 
+  copy(source, target, bytes) {
+    this.send('run', [OPS.copy, 1, bytes, source.fields.slice(3), target.fields.slice(3)]);
+  }
+
   attend(op) {
     const { planes, queries, out, scale, softcap = 0, window = 0, sinks = 0 } = op;
     const optional = (tensor) => (tensor ? [1, tensor.fields] : 0);
-    this.send(
-      'run',
-      [
-        [OPS.attend, queries.length - 1, planes.map(formatOf), queries.map(({ fields }) => fields)],
-        [out.fields, scale, softcap, window, sinks, optional(op.sinkLogits), optional(op.indices)],
-        viewOf(op.runs),
-      ],
-      ...queries.flatMap(({ array }) => array ?? []),
-    );
+    this.send('run', [
+      [OPS.attend, queries.length - 1, planes.map(formatOf), queries.map(({ fields }) => fields)],
+      [out.fields, scale, softcap, window, sinks, optional(op.sinkLogits), optional(op.indices)],
+      viewOf(op.runs),
+    ]);
   }
 
   topK({ keys, queries, weights, out, runs }) {

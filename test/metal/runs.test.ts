@@ -92,6 +92,44 @@ describeBackends('runs of queries', (open) => {
     expectRoundedOnce(op.out.read(), expectedAttention(op, shape), dtype);
   });
 
+  test.each(seeds(6))('attend over pages that they share (seed %i)', (seed) => {
+    const dice = diceOf(seed);
+    const { pick, roll, values } = dice;
+    using rig = new Rig(openAny(dice));
+    const planes = Array(2).fill({ dtype: 'f16', heads: 1, dim: pick(6, 8) });
+    const store = (count) =>
+      rig.store(
+        planes,
+        [0, 1].map(() => values(count * planes[0].dim)),
+        { buffers: pick(1, 30) },
+      );
+    const prefixes = [store(480), store(400)];
+    // Each run goes on from some pages of one prefix with a page of its own.
+    const runs = Array.from({ length: 12 }, (_, row) => {
+      const [prefix, own, shared] = [pick(...prefixes), store(5), pick(25, 25, 25, 20, 1)];
+      const count = 1 + roll(2);
+      const pages = [...prefix.pages.slice(0, shared), { ...own.pages[0], position: 16 * shared }];
+      const tokens = prefix.tokens.map((all, i) => [
+        ...all.slice(0, 16 * shared),
+        ...own.tokens[i],
+      ]);
+      return { row, column: 0, count, position: 16 * shared + 5 - count, pages, tokens };
+    });
+    const heads = pick(1, 4);
+    const shape = [12, 2, heads, planes[0].dim];
+    const dtype = pick('f32', 'f16');
+    const op = {
+      planes,
+      runs,
+      queries: [rig.tensor('f32', shape, values(24 * heads * planes[0].dim))],
+      out: rig.tensor(dtype, shape),
+      scale: 1,
+      sinkLogits: pick(undefined, rig.tensor('f32', [1, 1, 1, heads], values(heads))),
+    };
+    rig.attend(op);
+    expectRoundedOnce(op.out.read(), expectedAttention(op, shape), dtype);
+  });
+
   test.each(seeds(5))('select logical positions (seed %i)', (seed) => {
     const dice = diceOf(seed);
     using rig = new Rig(openAny(dice));
@@ -113,13 +151,13 @@ describeBackends('runs of queries', (open) => {
   });
 
   /** Attention of ones over ones, except for NaNs in the token `poisoned`. */
-  function attendOnes(rig, runs, { poisoned = -1, columns = 4 } = {}) {
-    const planes = Array(2).fill({ dtype: 'f16', heads: 1, dim: 8 });
-    const tokens = Array.from({ length: 8 * (columns + 2) }, (_, i) =>
-      i >> 3 === poisoned ? NaN : 1,
+  function attendOnes(rig, runs, { poisoned = -1, columns = 4, heads = 2, dim = 8 } = {}) {
+    const planes = Array(2).fill({ dtype: 'f16', heads: 1, dim });
+    const tokens = Array.from({ length: dim * (columns + 2) }, (_, i) =>
+      Math.floor(i / dim) === poisoned ? NaN : 1,
     );
     const { pages } = rig.store(planes, [tokens, tokens]);
-    const shape = [1, columns, 2, 8];
+    const shape = [1, columns, heads, dim];
     const out = rig.tensor('f32', shape);
     rig.attend({
       planes,
@@ -128,34 +166,21 @@ describeBackends('runs of queries', (open) => {
       scale: 1,
       runs: runs.map((run) => ({ row: 0, column: 0, count: columns, position: 2, pages, ...run })),
     });
-    return out.read().filter((_, i) => i % 16 === 0);
+    return out.read().filter((_, i) => i % (heads * dim) === 0);
   }
 
-  test('take host queries that are larger than staging', () => {
-    using rig = new Rig(open({ memoryLimit: 256 * KiB }));
-    const planes = Array(2).fill({ dtype: 'f32', heads: 1, dim: 64 });
-    const shape = [1, 12, 4, 64];
-    const dice = diceOf(1);
-    const runs = fill(
-      rig,
-      dice,
-      [{ row: 0, column: 0, count: 12, position: 3 }],
-      planes,
-      dice.values,
-    );
-    const ops = [0, 1, 2].map(() => {
-      const queries = [rig.hostTensor(shape, dice.values(12 * 4 * 64))];
-      return { planes, runs, queries, out: rig.tensor('f32', shape), scale: 0.1 };
-    });
-    for (const op of ops) rig.attend(op);
-    for (const op of ops) expectRoundedOnce(op.out.read(), expectedAttention(op, shape), 'f32');
-  });
-
-  test.each([4, 40])('keep a NaN in one branch of %i drafts from the others', (columns) => {
+  test.each([
+    { columns: 4 },
+    { columns: 40 },
+    { columns: 40, dim: 6 },
+    { columns: 4, heads: 32 },
+    { columns: 4, heads: 32, dim: 6 },
+  ])('keep a NaN in one branch from the others, with %j', (sizes) => {
+    const { columns } = sizes;
     using rig = new Rig(open());
     const parents = [-1, 0, 0, 1, ...Array(columns - 4).fill(2)];
     const expected = parents.map((_, i) => (i === 1 || i === 3 ? NaN : expect.closeTo(1, 5)));
-    expect(attendOnes(rig, [{ parents }], { poisoned: 3, columns })).toEqual(expected);
+    expect(attendOnes(rig, [{ parents }], { poisoned: 3, ...sizes })).toEqual(expected);
   });
 
   test.each([

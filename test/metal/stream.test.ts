@@ -48,17 +48,6 @@ describeSimulated('opening Metal', (open) => {
 });
 
 describeSimulated('command buffers', (open) => {
-  test('are committed when they grow large', () => {
-    const device = open();
-    const { cache, token } = workOn(device);
-    const seen = observe(device, () => {
-      for (let i = 0; i < 9000; i++) cache.append(token, token);
-    });
-    expect(seen).toMatchObject({ dispatches: 9000, commandBuffers: 2 });
-    cache.dispose();
-    token.dispose();
-  });
-
   test('may be committed far faster than they run', async () => {
     const device = open();
     const { cache, token } = workOn(device);

@@ -24,7 +24,9 @@ export const BACKENDS =
 /** The environment in which `openDevice()` opens that backend, for child processes and workers. */
 export function environmentFor(backend) {
   const addon = backend === 'metal' && simulatorAddon ? { METAL_KV_ADDON: simulatorAddon } : {};
-  return { ...process.env, ...addon, METAL_KV_BACKEND: backend };
+  // The GPUs of virtual machines have no SIMD-group matrices, and every process would say so.
+  const NODE_OPTIONS = `${process.env.NODE_OPTIONS ?? ''} --disable-warning=METAL_KV_FALLBACK`;
+  return { ...process.env, ...addon, NODE_OPTIONS, METAL_KV_BACKEND: backend };
 }
 
 /** A device that the caller disposes. */

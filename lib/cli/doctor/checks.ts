@@ -120,7 +120,7 @@ const MOVES: Omit<KernelCheck, 'tolerance'>[] = [
 const ATTENTION: Omit<KernelCheck, 'tolerance'>[] = [
   {
     name: 'decode attention',
-    kernels: ['kv_attend_decode'],
+    kernels: ['kv_attend_stream'],
     run: (device) =>
       STORAGE_TYPES.flatMap((dtype) => attend(device, { dtype }, { tokens: 45, queries: 1 })),
   },
@@ -131,7 +131,7 @@ const ATTENTION: Omit<KernelCheck, 'tolerance'>[] = [
   },
   {
     name: 'prefill attention',
-    kernels: ['kv_attend_tile'],
+    kernels: ['kv_attend_matrix'],
     run: (device) =>
       (['f16', 'q4'] as const).flatMap((dtype) =>
         attend(device, { dtype }, { tokens: 45, queries: 11 }),
@@ -139,15 +139,20 @@ const ATTENTION: Omit<KernelCheck, 'tolerance'>[] = [
   },
   {
     name: 'window and sinks',
-    kernels: ['kv_attend_decode', 'kv_attend_tile'],
+    kernels: ['kv_attend_stream', 'kv_attend_matrix'],
     run: (device) =>
       [1, 3].flatMap((queries) =>
         attend(device, { window: 20, sinks: 3 }, { tokens: 70, queries }),
       ),
   },
   {
-    name: 'latent attention',
+    name: 'odd head size',
     kernels: ['kv_attend_tile'],
+    run: (device) => attend(device, { headDim: 20 }, { tokens: 45, queries: 3 }),
+  },
+  {
+    name: 'latent attention',
+    kernels: ['kv_attend_matrix'],
     run(device) {
       using cache = latentCache(device, 45);
       const latent = sample(4, 1, 1, 4, LATENT.kvLoraRank);

@@ -27,6 +27,7 @@ function exercise(device) {
     cache.fetch({ layout: 'BHTD' });
   }
   const mla = new MLACache(device, { kvLoraRank: 8, ropeHeadDim: 2, dsa: { headDim: 4 } });
+  void mla.warmUp({ queryHeads: 2 });
   mla.append(ones(1, 9, 8), ones(1, 9, 2), ones(1, 9, 4));
   const indices = mla.selectTopK(ones(1, 2, 2, 4), ones(1, 2, 2), 3);
   mla.attend(ones(1, 2, 2, 8), ones(1, 2, 2, 2), { scale: 1, indices });
@@ -52,8 +53,8 @@ function exercise(device) {
 
 function recordPackets(device) {
   const calls = [];
-  const { run, upload, download, prefault } = addon;
-  const originals = { run, upload, download, prefault };
+  const { run, upload, download, prefault, prepare } = addon;
+  const originals = { run, upload, download, prefault, prepare };
   for (const [name, entry] of Object.entries(originals)) {
     addon[name] = (handle, packet, length, ...arrays) => {
       calls.push({ name, fields: Array.from(packet.subarray(0, length)), arrays });
