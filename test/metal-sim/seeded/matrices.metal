@@ -64,7 +64,8 @@ kernel void skipped_matrix_load(ARGUMENTS) {
 }
 
 kernel void uneven_matrix_store(ARGUMENTS) {
-  simdgroup_store(simdgroup_float8x8(1.0f), floatsOf(words) + id / 32 * 128, 8 + faulty * (local % 2));
+  simdgroup_store(simdgroup_float8x8(1.0f), floatsOf(words) + id / 32 * 128,
+                  8 + faulty * (local % 2));
 }
 
 kernel void divergent_product(ARGUMENTS) {
