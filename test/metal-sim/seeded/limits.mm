@@ -84,6 +84,7 @@ void addLimitScenarios(Scenarios& all) {
     };
     id<MTLResidencySet> set = makeSet(rig.device);
     id<MTLBuffer> second = [rig.device newBufferWithLength:Rig::kBytes options:0];
+    expectMade(second);
     [set addAllocation:rig.buffer];
     [set commit];
     note();

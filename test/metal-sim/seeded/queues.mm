@@ -20,7 +20,7 @@ Scenario onTwoQueues(const Pair& use) {
   return [use](Rig& first, bool faulty) {
     Rig second;
     second.buffer = first.buffer;
-    use(first, second, [first.device newSharedEvent], faulty);
+    use(first, second, first.makeEvent(), faulty);
   };
 }
 
@@ -96,7 +96,7 @@ void addQueueScenarios(Scenarios& all) {
         await(other);
       });
   all["untracked encoders"] = untracked([](Rig& rig, bool faulty) {
-    id<MTLSharedEvent> event = [rig.device newSharedEvent];
+    id<MTLSharedEvent> event = rig.makeEvent();
     increment(rig);
     [rig.commands encodeSignalEvent:event value:1];
     if (!faulty) [rig.commands encodeWaitForEvent:event value:1];
@@ -115,7 +115,7 @@ void addQueueScenarios(Scenarios& all) {
   });
 
   all["no signal"] = [](Rig& rig, bool faulty) {
-    id<MTLSharedEvent> event = [rig.device newSharedEvent];
+    id<MTLSharedEvent> event = rig.makeEvent();
     event.signaledValue = faulty ? 1 : 2;
     [rig.commands encodeWaitForEvent:event value:2];
     rig.finish();
@@ -132,7 +132,7 @@ void addQueueScenarios(Scenarios& all) {
         await(own);
       });
   all["falling event"] = [](Rig& rig, bool /*faulty*/) {
-    id<MTLSharedEvent> event = [rig.device newSharedEvent];
+    id<MTLSharedEvent> event = rig.makeEvent();
     [rig.commands encodeSignalEvent:event value:2];
     [rig.commands encodeSignalEvent:event value:1];
     rig.finish();
@@ -141,13 +141,13 @@ void addQueueScenarios(Scenarios& all) {
   all["event in an encoder"] = [](Rig& rig, bool faulty) {
     rig.begin();
     if (!faulty) rig.end();
-    [rig.commands encodeSignalEvent:[rig.device newSharedEvent] value:1];
+    [rig.commands encodeSignalEvent:rig.makeEvent() value:1];
     rig.finish();
   };
 
   // Another thread writes the first word, and only then lets the work go on.
   all["signal from the host"] = [](Rig& rig, bool /*faulty*/) {
-    id<MTLSharedEvent> event = [rig.device newSharedEvent];
+    id<MTLSharedEvent> event = rig.makeEvent();
     [rig.commands encodeWaitForEvent:event value:1];
     increment(rig);
     [rig.commands encodeSignalEvent:event value:7];

@@ -48,6 +48,12 @@ struct Rig {
     return made;
   }
 
+  id<MTLSharedEvent> makeEvent() const {
+    id<MTLSharedEvent> made = [device newSharedEvent];
+    expectMade(made);
+    return made;
+  }
+
   uint32_t* words() const { return static_cast<uint32_t*>(buffer.contents); }
 
   id<MTLComputePipelineState> pipeline(const char* kernel) const {
