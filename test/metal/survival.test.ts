@@ -43,6 +43,21 @@ describeSimulated('the watchdog', (open) => {
     expect(roundTrips).toBe(1);
   });
 
+  test('meets none in a prefill of many queries', () => {
+    const budget = 2 ** 19;
+    using rig = new Rig(open(), budget);
+    const { op, expected } = attentionOver(rig, 256, 256, 4);
+    rig.attend(op);
+    op.out.read();
+    simulator.resetCounters();
+    rig.attend(op);
+    expect(maxError(op.out.read(), expected())).toBeLessThan(1e-5);
+    // Matrices pad a head of 8 values to 32.
+    const { work, peakCommandBuffer } = simulator.counters();
+    expect(work.matrixMultiplyAdds / 4).toBeGreaterThan(4 * budget);
+    expect(peakCommandBuffer.matrixMultiplyAdds / 4).toBeLessThan(budget);
+  });
+
   test('meets none in long writes, fetches and copies', () => {
     // Moving a byte counts for 8.
     const bytes = 2 ** 16;
