@@ -5,8 +5,8 @@ import type { Dense } from '../device/packet';
 import { assertAppendable } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
 import { transact } from '../sequence/placement';
-import { expected } from '../util/errors';
 import { forecast, planAppend } from '../sequence/write';
+import { expected } from '../util/errors';
 import { checkFetch, type Fetched, planFetch } from './fetch';
 import { type LayerCache, layerOf } from './layer-cache';
 

@@ -5,18 +5,18 @@ import { bytesPerToken, projectedBytes } from '../models/sizes';
 import { type ActivityKind, FORWARD, IDLE, OPEN_ENDED } from '../sequence/activity';
 import { MAX_BATCH } from '../sequence/layer';
 import { restoreChain, restoreWhole } from '../sequence/restore';
+import { exclusiveBytes, needOf } from '../sequence/room';
 import type { Row } from '../sequence/row';
 import type { LayerSpec } from '../sequence/spec';
 import type { Stack } from '../sequence/stack';
+import { assertSteppable, OpenStep } from '../sequence/step';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import { checkOffsets, checkPrefill, checkRows, perRow } from './arguments';
-import { exclusiveBytes, needOf } from '../sequence/room';
-import { assertSteppable, OpenStep } from '../sequence/step';
-import { Step, type StepOptions } from './step';
-import { checkLengths, checkStep, inputsOf } from './step-options';
 import { canUndoTo, rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
+import { Step, type StepOptions } from './step';
+import { checkLengths, checkStep, inputsOf } from './step-options';
 import { warmUp, type WarmUpOptions } from './warm-up';
 
 /** The options of `Cache.initialize`. */

@@ -1,7 +1,6 @@
 // What the operations that take queries have in common.
 
 import { types } from 'node:util';
-import * as check from '../util/check';
 import type { Context } from '../device/context';
 import type { View } from '../device/driver';
 import {
@@ -12,14 +11,7 @@ import {
   MAX_WIDTH,
   type TensorType,
 } from '../device/dtype';
-import {
-  checkOutput,
-  denseOf,
-  type Operand,
-  operandOf,
-  type Sizes,
-  tokensOf,
-} from '../device/input';
+import { checkOutput, type Operand, operandOf, type Sizes, tokensOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import { BLOCK, Tensor } from '../device/tensor';
 import type { Block } from '../memory/slab';
@@ -27,6 +19,7 @@ import { Transaction } from '../memory/transaction';
 import { FORWARD } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
 import { viewOf } from '../sequence/view';
+import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import { roundUp } from '../util/numbers';
 

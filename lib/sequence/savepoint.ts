@@ -19,7 +19,16 @@ export const startOf = (row: Row): number => row.savepoint?.length ?? 0;
 /** A savepoint that protects nothing, for a row whose drafts push nothing out of its window. */
 export function bareSavepoint({ length, oldest, floor }: Row): Savepoint {
   const columns = { start: 0, end: 0 };
-  return { length, oldest, floor, columns, isExact: false, wasBlank: false, overwritten: null, tail: null };
+  return {
+    length,
+    oldest,
+    floor,
+    columns,
+    isExact: false,
+    wasBlank: false,
+    overwritten: null,
+    tail: null,
+  };
 }
 
 /** A savepoint that keeps all that `row` holds, while it takes `columns` of the coming appends. */
@@ -27,7 +36,16 @@ export function exactSavepoint(layer: Layer, row: Row, columns: Range, tail?: Ro
   const { length, oldest, floor } = row;
   const overwritten = readOverwritten(layer, row, length + columns.end - columns.start);
   const wasBlank = length === 0 && row.extentsIn(0, 1).length === 0;
-  return { length, oldest, floor, columns, isExact: true, wasBlank, overwritten, tail: tail ?? null };
+  return {
+    length,
+    oldest,
+    floor,
+    columns,
+    isExact: true,
+    wasBlank,
+    overwritten,
+    tail: tail ?? null,
+  };
 }
 
 /** The row's last page, if an append is going to replace it by a copy. The caller releases it. */

@@ -2,13 +2,13 @@
 
 import type { QueryRun, View } from '../device/driver';
 import { newHostArray } from '../device/host-data';
+import type { RowExtents } from '../device/packet';
 import { countPositions, type Range } from '../memory/page';
 import { expected, MetalKVError } from '../util/errors';
-import type { RowExtents } from '../device/packet';
 import type { Activity } from './activity';
-import type { StepLayout } from './step-layout';
 import type { Layer } from './layer';
 import type { Row } from './row';
+import type { StepLayout } from './step-layout';
 
 /** The counters of a row that decide what can be seen: as they are, or as an append will leave them. */
 export type RowCounters = Pick<Row, 'length' | 'floor' | 'savepoint'>;

@@ -13,7 +13,11 @@ const keyOfShape = (...shape) => [{ ...stateInput(KEY), shape }, value];
 
 test.each([
   ['lfm2', /'past_conv.0' is not keys/, [...decoderInputs(), { name: 'past_conv.0' }]],
-  ['llama', /merged graph \('use_cache_branch'/, [...decoderInputs(), { name: 'use_cache_branch' }]],
+  [
+    'llama',
+    /merged graph \('use_cache_branch'/,
+    [...decoderInputs(), { name: 'use_cache_branch' }],
+  ],
   ['gpt_bigcode', /'past_key_values.0.key_value'/, [stateInput('past_key_values.0.key_value')]],
   ['bloom', /not \[batch, heads, tokens, dim\]/, keyOfShape('batch_size x num_heads', 64, 'past')],
   ['static', /not \[batch, heads, tokens, dim\]/, keyOfShape('batch_size', 2, 128, 32)],

@@ -4,7 +4,6 @@ import { KVCache } from 'metal-kv';
 import { describeSimulated, openBackend, simulator } from '../support/devices';
 import { expectError } from '../support/errors';
 import { take } from '../support/values';
-import { observe } from './harness';
 
 /** A cache, and a token on the device to append to it. */
 function workOn(device) {

@@ -33,7 +33,8 @@ export function graphOf(model: PeerModel): Graph {
   const inputs = inputsOf(model);
   if (inputs.some(({ name }) => name === 'use_cache_branch')) {
     // Given several tokens after a past, it computes other logits, and reports no error.
-    const why = "it is a merged graph ('use_cache_branch'), which takes only one token after a past";
+    const why =
+      "it is a merged graph ('use_cache_branch'), which takes only one token after a past";
     throw unsupported(model, `${why}. Export it again with a current Optimum`);
   }
   const unknown = inputs.find(

@@ -63,7 +63,8 @@ export class Connection {
     const value = await this.call((signal) => this.store.get(key, signal, spare));
     if (value === null || value === undefined) return 'absent';
     // The client is at fault, as one is that decodes bytes as text. The entry may well be sound.
-    if (!types.isUint8Array(value)) throw expected("the store's value", 'a Uint8Array', typeof value);
+    if (!types.isUint8Array(value))
+      throw expected("the store's value", 'a Uint8Array', typeof value);
     const fault = faultOf(key, value, spare && payloadOf(spare).length);
     if (fault === undefined) {
       this.totals.bytesRead += value.length;
