@@ -46,7 +46,7 @@ uint64_t workPerToken(const std::vector<PlaneMove>& planes) {
   for (const auto& [format, dense] : planes) {
     bytes += format.tokenBytes() + format.width() * bytesOf(dense.dtype);
   }
-  return workOf(0, bytes);
+  return std::max<uint64_t>(1, workOf(0, bytes));
 }
 
 void encodeMove(Context& context, const char* kernel, const std::vector<PlaneMove>& planes,

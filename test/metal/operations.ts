@@ -30,7 +30,7 @@ export class Rig {
     device,
     readonly commandBufferWork?: number,
   ) {
-    ({ addon: this.addon, handle: this.handle } = contextOf(device).driver as any);
+    ({ addon: this.addon, handle: this.handle } = contextOf(device).driver);
     if (commandBufferWork)
       this.handle = this.addon.open('metal', 1, 2 ** 22, 2 ** 20, commandBufferWork);
   }

@@ -1,6 +1,7 @@
 // What a test works with: a backend, a seeded random source, and memory laid out as a cache's is.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -34,7 +35,9 @@ class Fixture {
   // Submits an operation and waits for it.
   void run(Op op);
 
-  uint32_t between(uint32_t low, uint32_t high) { return low + random_() % (high - low + 1); }
+  uint32_t between(uint32_t low, uint32_t high) {
+    return low + static_cast<uint32_t>(random_() % (uint64_t{std::max(low, high) - low} + 1));
+  }
   bool oneIn(uint32_t odds) { return random_() % odds == 0; }
   uint32_t anyBits() { return random_(); }
   float unitValue();  // of mean 0 and variance 1

@@ -110,7 +110,8 @@ test.each([1, 2])(
   '%d stores hold the limit through many surveys, and keep the latest',
   async (n) => {
     fill();
-    const limit = OLD + 100;
+    // A survey leaves 1/32 of the limit free, which a new store may fill before its own has ended.
+    const limit = Math.ceil((OLD * 32) / 31);
     const stores = run(0, n).map(() => storeOf(limit));
     const keys = keysOf('new', 640);
     for (let at = 0; at < keys.length; at += 32) {
