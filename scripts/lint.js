@@ -14,6 +14,7 @@ const { buildTypeScript } = require('./setup');
 /** Other versions format and judge differently. */
 const LLVM_VERSION = 19;
 const GENERATED = 'build/lint';
+const SHALLOW_ANALYSIS = ['-Xclang', '-analyzer-config', '-Xclang', 'mode=shallow'];
 
 /** @typedef {[command: string, ...args: string[]]} Job */
 
@@ -40,6 +41,8 @@ function compilerFlags(file) {
     ...nodeIncludes().flatMap((folder) => ['-isystem', folder]),
     ...(file.endsWith('.mm') ? objc : []),
     ...(/(?<!\.no-arc)\.mm$/.test(file) ? ['-fobjc-arc'] : []),
+    // Following calls makes the analyzer several times slower, so only the product gets that.
+    ...(file.startsWith('src-native/') ? [] : SHALLOW_ANALYSIS),
     ...(file.endsWith('/neon.cc') ? ['--target=aarch64-linux-gnu'] : []),
   ];
 }
