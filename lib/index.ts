@@ -35,6 +35,7 @@ export type { KVCacheOptions } from './models/kv';
 export type { MLACacheOptions } from './models/mla';
 export type { RecurrentCacheOptions } from './models/recurrent';
 export type { FromConfigOptions } from './models/layers';
+export type { Rope } from './models/rope';
 export type { DeviceBuffer } from './device/buffer';
 export type { Backend } from './device/context';
 export {
