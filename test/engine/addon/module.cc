@@ -25,7 +25,7 @@ class Call {
  public:
   explicit Call(const Napi::CallbackInfo& info)
       : info_(info), api_(metalkv_get_api(env(), info[0])) {
-    check(api_ != nullptr);
+    if (api_ == nullptr) throw env().GetAndClearPendingException();
     check(api_->get_metal_device(env(), info[0], &metalDevice_));
   }
 
