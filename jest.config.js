@@ -12,5 +12,10 @@ module.exports = {
     '^metal-kv$': '<rootDir>/lib/index.ts',
     '^metal-kv/([\\w-]+)$': '<rootDir>/lib/$1.ts',
   },
+  // In jest's sandbox every use of a global is a slow call, which would be most of a reference's time.
+  sandboxInjectedGlobals: [
+    ...['Math', 'Number', 'Infinity', 'Array', 'Object', 'Map', 'Set', 'Symbol', 'DataView'],
+    ...['Float32Array', 'Float64Array', 'Int32Array', 'Uint8Array', 'Uint16Array', 'Uint32Array'],
+  ],
   testTimeout: 120_000,
 };
