@@ -56,7 +56,7 @@ export interface Addon {
   finished(device: NativeHandle, ticket: number): Promise<void>;
 }
 
-const INTERFACE_VERSION = 4;
+const INTERFACE_VERSION = 5;
 const ROOT = join(__dirname, '..', '..');
 
 /** An addon, and the file that it came from. */

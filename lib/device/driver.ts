@@ -3,7 +3,7 @@ import type { Backing, BlockCopy } from '../memory/pool';
 import { type ErrorCode, messageOf, MetalKVError } from '../util/errors';
 import type { Addon, HostArray, NativeHandle } from './addon';
 import { type Plane, type TensorType, TYPE_CODES } from './dtype';
-import { type ByteRange, type Dense, Packet, type RowExtents } from './packet';
+import { type ByteRange, type Dense, Packet, type Rotary, type RowExtents } from './packet';
 
 /** Tensors that fill a row's planes or are filled from them: one tensor for each plane. */
 export interface Move {
@@ -41,8 +41,23 @@ export interface Attention {
   softcap?: number;
   window?: number;
   sinks?: number;
+  /** A window begins at a multiple of this. */
+  stride?: number;
   sinkLogits?: Dense;
+  alibiSlopes?: Dense;
+  /** With it, the sinks are seen as if they stood right before each query's window. */
+  sinkRope?: Rotary;
+  exact?: ExactView;
   indices?: Dense;
+}
+
+/** Unquantized copies, from which each query reads its last `tokens` positions. */
+export interface ExactView {
+  tokens: number;
+  planes: readonly Plane[];
+  /** For each run, the first position that has a copy. */
+  from: readonly number[];
+  rows: readonly RowExtents[];
 }
 
 /** A caller's array, and the ranges of device memory that its elements fill in order. */
@@ -135,13 +150,21 @@ export class Driver implements Backing {
   }
 
   attend(attention: Attention, view: View): void {
-    const { planes, queries, scale, softcap = 0, window = 0, sinks = 0 } = attention;
+    const { planes, queries, scale, softcap = 0, window = 0, sinks = 0, exact } = attention;
     const packet = this.packet.add(OP.attend).add(queries.length - 1);
     packet.plane(planes[0]).plane(planes[1]);
     for (const part of queries) packet.dense(part);
     packet.dense(attention.out).add(scale).add(softcap).add(window).add(sinks);
-    packet.optionalDense(attention.sinkLogits).optionalDense(attention.indices);
+    packet.add(attention.stride ?? 1);
+    packet.optionalDense(attention.sinkLogits).optionalDense(attention.alibiSlopes);
+    packet.optionalRope(attention.sinkRope).optionalDense(attention.indices);
     this.addView(view, 0, 2);
+    packet.add(exact?.tokens ?? 0);
+    if (exact) {
+      packet.plane(exact.planes[0]).plane(exact.planes[1]);
+      for (const position of exact.from) packet.add(position);
+      packet.segments(exact.rows, 0, 2, false);
+    }
     this.send(this.addon.run);
   }
 

@@ -48,22 +48,26 @@ export class Plane implements PlaneSize {
     readonly dim: number,
     readonly groupSize = 0,
     readonly scaleDtype: FloatType = 'f16',
+    /** Whether heads are multiplied by a Hadamard matrix before they are quantized. */
+    readonly rotated = false,
   ) {
     const width = heads * dim;
     if (isQuantized(dtype)) {
       const codeBytes = dtype === 'q8' ? width : width / 2;
       this.tokenBytes = codeBytes + (width / groupSize) * 2 * bytesOf(scaleDtype);
       this.alignment = 4;
-      this.fields = [TYPE_CODES[dtype], TYPE_CODES[scaleDtype], groupSize, heads, dim];
+      this.fields = [TYPE_CODES[dtype], TYPE_CODES[scaleDtype], groupSize, heads, dim, +rotated];
     } else {
       this.tokenBytes = width * bytesOf(dtype);
       this.alignment = bytesOf(dtype);
-      this.fields = [TYPE_CODES[dtype], TYPE_CODES.f16, 0, heads, dim];
+      this.fields = [TYPE_CODES[dtype], TYPE_CODES.f16, 0, heads, dim, 0];
     }
   }
 
   toString(): string {
-    const groups = isQuantized(this.dtype) ? `/${this.groupSize}/${this.scaleDtype}` : '';
+    const groups = isQuantized(this.dtype)
+      ? `/${this.groupSize}/${this.scaleDtype}${this.rotated ? '/rotated' : ''}`
+      : '';
     return `${this.name} ${this.dtype}${groups} ${this.heads}x${this.dim}`;
   }
 }

@@ -25,6 +25,13 @@ export interface RowExtents {
   readonly extents: readonly Extent[];
 }
 
+/** A `Rope` that has been checked against its head. */
+export interface Rotary {
+  readonly frequencies: readonly number[];
+  readonly interleaved: boolean;
+  readonly offset: number;
+}
+
 /** Bytes of a block. */
 export interface ByteRange {
   readonly block: Block;
@@ -73,6 +80,13 @@ export class Packet {
 
   optionalDense(dense: Dense | undefined): this {
     return dense ? this.add(1).dense(dense) : this.add(0);
+  }
+
+  optionalRope(rope: Rotary | undefined): this {
+    if (!rope) return this.add(0);
+    this.add(1).add(+rope.interleaved).add(rope.offset).add(rope.frequencies.length);
+    for (const frequency of rope.frequencies) this.add(frequency);
+    return this;
   }
 
   ranges(ranges: readonly ByteRange[]): this {

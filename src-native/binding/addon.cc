@@ -16,7 +16,7 @@ namespace metalkv {
 namespace {
 
 // lib/device/addon.ts refuses an addon that was built for another version of this interface.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 constexpr uint64_t kMaxThreads = 256;
 

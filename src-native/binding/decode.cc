@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/parts.h"
 #include "core/visibility.h"
 
 namespace metalkv {
@@ -182,19 +183,41 @@ Format readScoredPlane(PacketReader& packet) {
   return format;
 }
 
+void readPerHead(PacketReader& packet, const char* name, std::optional<Dense>& given,
+                 uint32_t heads) {
+  if (!packet.flag(name)) return;
+  Dense& values = given.emplace();
+  packet.dense(values, Access::Read);
+  expect(values.dtype == DType::F32 && values.rows == 1 && values.columns == 1 &&
+             hasShape(values, 1, heads),
+         "an f32 value for each query head");
+}
+
+void readExactPlanes(PacketReader& packet, AttendOp& op) {
+  const uint32_t tokens = packet.count("exactTokens", 0, op.window == 0 ? kMaxPosition : op.window);
+  if (tokens == 0) return;
+  ExactPlanes& exact = op.exact.emplace();
+  exact.tokens = tokens;
+  for (const Format& own : op.planes) {
+    const Format plane = exact.planes.emplace_back(packet.format());
+    expect(isFloat(plane.dtype) && plane.heads == own.heads && plane.dim == own.dim,
+           "exact planes of floats, in the shapes of the others");
+  }
+  for (QueryRun& run : op.runs) run.exactFrom = packet.count("exactFrom");
+  exact.segments =
+      readSegments(packet, {exact.planes, Access::Read, op.runs.size(), 0, std::nullopt});
+}
+
 void readAttendExtras(PacketReader& packet, AttendOp& op, bool latent) {
   op.scale = packet.finite("scale");
   op.softcap = packet.finite("softcap");
   expect(op.softcap >= 0, "a softcap that is not negative");
   op.window = packet.count("window");
   op.sinks = packet.count("sinks");
-  if (packet.flag("sinkLogits")) {
-    Dense& logits = op.sinkLogits.emplace();
-    packet.dense(logits, Access::Read);
-    expect(logits.dtype == DType::F32 && logits.rows == 1 && logits.columns == 1 &&
-               hasShape(logits, 1, op.out.heads),
-           "an f32 sink logit for each query head");
-  }
+  op.stride = packet.count("stride", 1, std::max(op.window, 1U));
+  readPerHead(packet, "sinkLogits", op.sinkLogits, op.out.heads);
+  readPerHead(packet, "alibiSlopes", op.alibiSlopes, op.out.heads);
+  if (packet.flag("rope")) op.sinkRope = packet.rope(op.planes[0].dim);
   if (packet.flag("indices")) {
     Dense& indices = op.indices.emplace();
     packet.dense(indices, Access::Read);
@@ -233,6 +256,8 @@ void read(PacketReader& packet, AttendOp& op) {
   readAttendExtras(packet, op, latent);
   op.runs = readRuns(packet, queries);
   op.segments = readSegments(packet, {op.planes, Access::Read, op.runs.size(), 0, std::nullopt});
+  readExactPlanes(packet, op);
+  expect(!latent || !(op.alibiSlopes || hasParts(op)), "a latent with no slopes and no parts");
 }
 
 void read(PacketReader& packet, TopKOp& op) {

@@ -97,6 +97,8 @@ Format PacketReader::format() {
   format.groupSize = count("groupSize");
   format.heads = count("heads", 1);
   format.dim = count("dim", 1);
+  format.rotated = flag("rotated");
+  expect(!format.rotated || isQuantized(format.dtype), "rotation only of codes");
   expect(format.dtype != DType::I32, "a plane of floats or codes");
   expect(format.width() <= kMaxWidth, "at most 2^28 values in a token");
   if (isQuantized(format.dtype)) {
@@ -105,6 +107,18 @@ Format PacketReader::format() {
            "a group of 32, 64 or 128 that divides the head size");
   }
   return format;
+}
+
+Rope PacketReader::rope(uint32_t headDim) {
+  Rope rope;
+  rope.interleaved = flag("interleaved");
+  rope.offset = count("offset", 0, headDim);
+  rope.frequencies.resize(count("frequencies", 1, (headDim - rope.offset) / 2));
+  for (double& frequency : rope.frequencies) {
+    frequency = next();
+    expect(std::abs(frequency) <= FLT_MAX, "finite frequencies");
+  }
+  return rope;
 }
 
 void PacketReader::dense(Dense& dense, Access access) {

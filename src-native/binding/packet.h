@@ -10,7 +10,7 @@
 
 namespace metalkv {
 
-// Queries, RoPE queries, sink logits and indices.
+// Queries, RoPE queries or slopes, sink logits, and indices.
 constexpr size_t kMaxHostInputs = 4;
 
 [[noreturn]] void refuse(const char* what);
@@ -56,6 +56,7 @@ class PacketReader {
   uint32_t listLength(const char* name, size_t fieldsEach, uint32_t min);
 
   Format format();
+  Rope rope(uint32_t headDim);
 
   // `dense` must stay where it is, since a host input is later pointed at its staged copy.
   void dense(Dense& dense, Access access);

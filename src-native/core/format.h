@@ -1,6 +1,7 @@
 // How values lie in memory. docs/architecture.md gives the rules of conversion and quantization.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace metalkv {
@@ -33,12 +34,19 @@ constexpr uint32_t bytesOf(DType dtype) { return (bitsOf(dtype) + 7) / 8; }
 //
 // A quantized token holds the codes of all its heads (Q4: the low nibble first), then a scale and a
 // bias of `scaleType` for each group of `groupSize` values. A value is code * scale + bias.
+//
+// A rotated token holds each block of a head multiplied by the orthonormal Hadamard matrix of
+// Sylvester, which is its own inverse. Every operation hides that: tensors are never rotated.
 struct Format {
   DType dtype = DType::F32;
   DType scaleType = DType::F16;
   uint32_t groupSize = 0;  // 32, 64 or 128, and a divisor of `dim`; unused for floats
   uint32_t heads = 0;
   uint32_t dim = 0;
+  bool rotated = false;  // only if it is quantized
+
+  // The values in a block: the largest power of two that divides `dim`, up to 256.
+  constexpr uint32_t rotationBlock() const { return std::min(dim & (~dim + 1), 256U); }
 
   constexpr uint64_t width() const { return uint64_t{heads} * dim; }
   constexpr uint64_t codeBytes() const { return width() * bitsOf(dtype) / 8; }

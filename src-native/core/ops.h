@@ -161,13 +161,43 @@ struct QueryRun {
   uint32_t position = 0;
   std::vector<TreeNode> tree{};    // empty, or a node for each query
   std::vector<QuerySpan> spans{};  // in order and disjoint; empty if there is a tree
+  uint32_t exactFrom = 0;          // the first position in the exact planes, if there are any
+};
+
+// Rotary position embedding. Pair i of a head turns by position * frequencies[i]: its values (a, b)
+// become (a cos - b sin, a sin + b cos). The other values of the head stay as they are.
+struct Rope {
+  std::vector<double> frequencies;  // at least one, in radians; an f32 angle is too coarse
+  bool interleaved = false;
+  uint32_t offset = 0;
+
+  uint32_t pairs() const { return static_cast<uint32_t>(frequencies.size()); }
+  uint32_t firstOf(uint32_t pair) const { return offset + (interleaved ? 2 * pair : pair); }
+  uint32_t secondOf(uint32_t pair) const { return firstOf(pair) + (interleaved ? 1 : pairs()); }
+};
+
+// Unquantized copies of the latest tokens. A query reads its last `tokens` positions from these, as
+// far back as its run's `exactFrom`, and so too any later ones that it sees.
+struct ExactPlanes {
+  uint32_t tokens = 0;         // at least 1, and at most the window
+  std::vector<Format> planes;  // floats, in the shapes of the operation's own
+  std::vector<Segment> segments;
+};
+
+// Which of the tokens that a query sees are attended by one part of an operation (core/parts.h).
+struct Portion {
+  bool sinks = true;  // the sinks of a window, in the operation's own planes
+  bool body = true;   // the other tokens in those planes
+  bool exact = true;  // the tokens that it reads from the exact planes
+  uint32_t exactTokens = 0;
 };
 
 // Attention, accumulated in f32 and rounded once. The query at p sees those tokens j <= p of its
-// run's segments with j > p - window or j < sinks; core/visibility.h adds trees and spans. Padding,
-// and a query that sees nothing, give zeros.
+// run's segments with j > p - window or j < sinks; core/visibility.h adds strides, trees and spans.
+// Padding, and a query that sees nothing, give zeros.
 //
-// A logit is scale * (the sum over i of queries[i] . planes[i]), then softcap * tanh(x / softcap).
+// A logit is scale * (the sum over i of queries[i] . planes[i]), then softcap * tanh(x / softcap),
+// and then plus alibiSlopes[h] * (j - p), in logical positions.
 // Query head h reads KV head h / (query heads / KV heads). There are two forms:
 //   keys and values: one tensor of queries, planes {keys, values}, valuePlane 1
 //   latent (MLA):    two tensors of queries, float planes {latent, rope} of one head and one dtype,
@@ -183,12 +213,21 @@ struct AttendOp {
   float softcap = 0;    // 0: none
   uint32_t window = 0;  // 0: none
   uint32_t sinks = 0;
+  uint32_t stride = 1;  // a window begins at a multiple of this, which is at most its size
   // F32 [1, 1, 1, query heads]. Each joins its head's softmax as it is, with a value of zero.
   std::optional<Dense> sinkLogits;
   // I32 [rows, columns, 1, k], only in the latent form. A query sees just these logical positions.
   // One that it could not see anyway (negative, later, in no segment) is skipped; a repeat counts
   // again.
   std::optional<Dense> indices;
+
+  // The rest are only for keys and values.
+  std::optional<Dense> alibiSlopes;  // F32 [1, 1, 1, query heads]
+  // A query sees the sinks as if they stood right before its window. For that it is turned back by
+  // Visibility::sinkShiftOf.
+  std::optional<Rope> sinkRope;
+  std::optional<ExactPlanes> exact;
+  Portion portion;
 };
 
 // What decides the kernels of an attention, apart from the number of its queries.

@@ -60,33 +60,53 @@ class Visibility {
   // The position of a token on another branch. No sight contains it.
   static constexpr uint32_t kHidden = 0xffffffff;
 
-  explicit Visibility(const QueryRun& run, uint32_t window = 0, uint32_t sinks = 0)
-      : run_(run), window_(window), sinks_(window == 0 ? 0 : sinks) {}
+  // Causal, with no window.
+  explicit Visibility(const QueryRun& run) : run_(run) {}
+
+  Visibility(const QueryRun& run, const AttendOp& op)
+      : run_(run),
+        window_(op.window),
+        sinks_(op.window == 0 ? 0 : op.sinks),
+        stride_(op.stride),
+        portion_(op.portion) {}
+
+  // The `sinks` of every sight. Sinks that are a portion of their own are a plain range.
+  uint32_t sinks() const { return portion_.sinks && portion_.body ? sinks_ : 0; }
+
+  // The logical position of a query's own token.
+  uint32_t positionOf(uint32_t query) const {
+    return run_.position + (run_.tree.empty() ? query : run_.tree[query].depth);
+  }
+
+  // How many positions lie between the sinks and a query's window.
+  uint32_t sinkShiftOf(uint32_t query) const {
+    return std::max(wholeSightOf(query).first, sinks_) - sinks_;
+  }
 
   // The stored position from which queries differ by branch; kHidden if there is no tree.
   uint32_t treeStart() const { return run_.tree.empty() ? kHidden : run_.position; }
 
-  // In logical positions.
+  // In logical positions, and only of the operation's portion. It may be empty: `first` is then `end`.
   Sight sightOf(uint32_t query) const {
-    const uint32_t own = run_.position + (run_.tree.empty() ? query : run_.tree[query].depth);
-    Sight sight{sinks_, window_ == 0 || own < window_ ? 0 : own - window_ + 1, own + 1};
-    const auto span = std::partition_point(run_.spans.begin(), run_.spans.end(),
-                                           [&](const QuerySpan& any) { return any.end <= query; });
-    if (span != run_.spans.end() && span->first <= query) {
-      sight.first = std::min(sight.first, run_.position + span->first);
-      sight.end = run_.position + span->end;
-    }
-    return sight;
+    Sight sight = wholeSightOf(query);
+    const uint32_t end = positionOf(query) + 1;
+    const uint32_t exactFrom = std::max(run_.exactFrom, end - std::min(end, portion_.exactTokens));
+    if (!portion_.exact) sight.end = std::min(sight.end, exactFrom);
+    if (portion_.sinks && !portion_.body) return {0, 0, std::min(sight.end, sinks_)};
+    if (!portion_.sinks) sight.first = std::max(sight.first, portion_.body ? sinks_ : exactFrom);
+    return {sinks(), std::min(sight.first, sight.end), sight.end};
   }
 
   // Of the queries from `first` to before `end`, which are at least one.
   JointSight jointSightOf(uint32_t first, uint32_t end) const {
-    JointSight joint{{sinks_, treeStart(), run_.position + end}, {sinks_, 0, treeStart()}};
+    JointSight joint{{sinks(), treeStart(), 0}, {sinks(), 0, treeStart()}};
     for (uint32_t query = first; query < end; query++) {
       const Sight sight = sightOf(query);
-      joint.any = {sinks_, std::min(joint.any.first, sight.first),
-                   std::max(joint.any.end, sight.end)};
-      joint.all = {sinks_, std::max(joint.all.first, sight.first),
+      // What a query sees of a tree is stored anywhere up to its own token.
+      const uint32_t storedEnd = sight.end > treeStart() ? run_.position + query + 1 : sight.end;
+      joint.any = {sinks(), std::min(joint.any.first, sight.first),
+                   std::max(joint.any.end, storedEnd)};
+      joint.all = {sinks(), std::max(joint.all.first, sight.first),
                    std::min(joint.all.end, sight.end)};
     }
     return joint;
@@ -108,9 +128,24 @@ class Visibility {
   }
 
  private:
+  Sight wholeSightOf(uint32_t query) const {
+    const uint32_t own = positionOf(query);
+    Sight sight{sinks_, 0, own + 1};
+    if (window_ != 0 && own >= window_) sight.first = (own - window_ + stride_) / stride_ * stride_;
+    const auto span = std::partition_point(run_.spans.begin(), run_.spans.end(),
+                                           [&](const QuerySpan& any) { return any.end <= query; });
+    if (span != run_.spans.end() && span->first <= query) {
+      sight.first = std::min(sight.first, run_.position + span->first);
+      sight.end = run_.position + span->end;
+    }
+    return sight;
+  }
+
   const QueryRun& run_;
-  uint32_t window_;
-  uint32_t sinks_;
+  uint32_t window_ = 0;
+  uint32_t sinks_ = 0;
+  uint32_t stride_ = 1;
+  Portion portion_;
 };
 
 // Calls visit(row, column, count) for each stretch of a row of `grid` that no run covers.

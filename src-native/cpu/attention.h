@@ -43,7 +43,7 @@ struct AttentionTask {
   uint64_t queryHeadOf(uint64_t head, uint64_t member) const {
     return head * group + member % group;
   }
-  Visibility visibility() const { return Visibility(run(), op->window, op->sinks); }
+  Visibility visibility() const { return Visibility(run(), *op); }
   JointSight jointSightOf(Range some) const {
     return visibility().jointSightOf(queryOf(some.first), queryOf(some.end - 1) + 1);
   }

@@ -61,7 +61,7 @@ class Planner {
 
  private:
   Visibility visibilityOf(const QueryRun& run) const {
-    return Visibility(run, op_.window, op_.sinks);
+    return Visibility(run, op_);
   }
 
   uint64_t tokensIn(Sight sight) const { return op_.indices ? op_.indices->dim : sight.size(); }

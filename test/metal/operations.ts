@@ -11,7 +11,7 @@ const OPS = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4 };
 const HOST = -1;
 
 const formatOf = ({ dtype, scaleDtype = 'f16', groupSize = 32, heads, dim }) => [
-  ...[TYPES[dtype], TYPES[scaleDtype], groupSize, heads, dim],
+  ...[TYPES[dtype], TYPES[scaleDtype], groupSize, heads, dim, 0],
 ];
 
 function tokenBytes({ dtype, scaleDtype = 'f16', groupSize = 32, heads, dim }) {
@@ -117,8 +117,10 @@ export class Rig {
     const optional = (tensor) => (tensor ? [1, tensor.fields] : 0);
     this.send('run', [
       [OPS.attend, queries.length - 1, planes.map(formatOf), queries.map(({ fields }) => fields)],
-      [out.fields, scale, softcap, window, sinks, optional(op.sinkLogits), optional(op.indices)],
+      [out.fields, scale, softcap, window, sinks, 1],
+      [optional(op.sinkLogits), 0, 0, optional(op.indices)],
       viewOf(op.runs),
+      0,
     ]);
   }
 
