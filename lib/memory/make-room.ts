@@ -8,6 +8,9 @@ import type { Slabs } from './slabs';
 /** Evicts until blocks of at least `bytes` have left their slabs. False if none has. */
 export type Evict = (bytes: number) => boolean;
 
+/** Of what the claims need: how much more is evicted, so that compaction has room to work in. */
+const SPARE_SHARE = 1 / 32;
+
 /**
  * Places all the blocks of claims for which `findSpots` has an answer. It gives false only if
  * reclaimers hold on to what they call evictable.
@@ -16,17 +19,20 @@ export function place(slabs: Slabs, claims: Claim[], evict: Evict): boolean {
   claims.sort((a, b) => slabs.sizeOf(b) - slabs.sizeOf(a));
   const needed = slabs.bytesNeeded(claims);
   const freeBytes = (): number => slabs.capacityBytes - slabs.totals.takenBytes;
-  evict(needed - freeBytes());
+  const hasEvicted = evict(needed - freeBytes());
 
   // As many bytes are free as are needed, but they may be of no use where they lie.
   const freeAtFirst = freeBytes();
+  if (claims.every((claim) => placeDirectly(slabs, claim))) return true;
+  // With no byte to spare, compaction would do nearly all of its work and then have to undo it.
+  if (hasEvicted) evict(needed * SPARE_SHARE);
   while (!placeByMoving(slabs, claims)) {
     withdraw(slabs, claims);
     const extra = freeBytes() - freeAtFirst;
     const obtainable = slabs.unreservedBytes + shrinkableBytes(slabs) - slabs.packingBytes;
     // Shrinking is slow, but better than losing many more prefixes than the claims are worth.
     if (extra > slabs.slabBytes && needed <= obtainable) return placeInNewSlabs(slabs, claims);
-    if (!evict(Math.max(needed / 32, extra / 2))) {
+    if (!evict(Math.max(needed * SPARE_SHARE, extra / 2))) {
       return placeInSpots(slabs, claims) && placeInNewSlabs(slabs, claims);
     }
   }

@@ -37,6 +37,16 @@ export class Totals {
   }
 }
 
+/**
+ * The page in a block. It tells the slab itself when it becomes evictable or ceases to be: a restore
+ * does that to each of its pages, and a visit to each block would miss the processor's cache.
+ */
+export interface Tenant {
+  readonly evictable: boolean;
+  /** That of its block. The slab sets this. */
+  slab: Slab;
+}
+
 /** A range of a slab. Compaction may move it, so read `slab` and `offset` only when about to use them. */
 export class Block {
   /** Its neighbors in address order, or itself while it lies in no slab. Its slab sets these. */
@@ -46,8 +56,8 @@ export class Block {
   gapIndex = -1;
   /** The room that it takes. */
   readonly size: number;
+  tenant: Tenant | undefined;
   private pinCount = 0;
-  private isEvictable = false;
 
   constructor(
     public slab: Slab,
@@ -88,14 +98,7 @@ export class Block {
 
   /** Whether the pool's reclaimers can free it. */
   get evictable(): boolean {
-    return this.isEvictable;
-  }
-
-  /** A restore sets this for each of its pages, so it does as little as it can. */
-  set evictable(evictable: boolean) {
-    if (evictable === this.isEvictable) return;
-    this.isEvictable = evictable;
-    if (this.isPlaced) this.slab.keep(this, evictable ? -1 : 1);
+    return this.tenant?.evictable ?? false;
   }
 }
 
@@ -178,6 +181,7 @@ export class Slab {
   insert(block: Block, previous: Block, offset = previous.end): void {
     const { next } = previous;
     block.slab = this;
+    if (block.tenant) block.tenant.slab = this;
     block.offset = offset;
     this.link(previous, block);
     this.link(block, next);
@@ -201,16 +205,15 @@ export class Slab {
     this.pins += sign * block.pins;
     totals.evictableBytes += sign * block.bytes;
     this.markStale();
-    if (!block.evictable) this.keep(block, sign);
-    totals.sumStale();
+    if (!block.evictable) this.keep(block.bytes, sign);
   }
 
-  /** Moves a block from the evictable ones to the kept ones, or with -1 back. */
-  keep(block: Block, sign: 1 | -1): void {
+  /** Moves `count` blocks of `bytes` from the evictable ones to the kept ones; if negative, back. */
+  keep(bytes: number, count: number): void {
     const { totals } = this;
-    const size = sign * (this.isShared ? block.size : this.bytes);
-    totals.evictableBytes -= sign * block.bytes;
-    totals.keptBlocks += sign;
+    const size = count * (this.isShared ? footprint(bytes) : this.bytes);
+    totals.evictableBytes -= count * bytes;
+    totals.keptBlocks += count;
     totals.keptBytes += size;
     this.keptBytes += size;
     this.markStale();

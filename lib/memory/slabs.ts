@@ -212,6 +212,7 @@ export class Slabs {
   release(slab: Slab): void {
     if (slab.heap) this.inHeaps.splice(this.inHeaps.indexOf(slab), 1);
     this.retired.delete(slab);
+    this.totals.sumStale(); // Or the totals would keep every released slab alive.
     this.count--;
     this.reservedBytes -= slab.bytes;
     this.backing.release(slab.buffer);

@@ -1,5 +1,6 @@
 import type { Page } from '../memory/page';
 import type { Reclaimer } from '../memory/pool';
+import { Tally } from '../memory/tally';
 import { Image } from '../sequence/image';
 import { SharedImage } from '../sequence/shared-image';
 import { roundDown, roundUp } from '../util/numbers';
@@ -59,16 +60,19 @@ interface Root {
  * holds can be evicted at any time: whoever relies on a path takes a `Chain` of it.
  */
 export class PrefixTree implements Reclaimer {
-  /** Of the pages that it holds, each counted once. */
-  bytes = 0;
   entries = 0;
   evictions = 0;
   private readonly roots = new Map<string, Root>();
   /** Oldest first. A node always comes before its parent, so the first node is a leaf. */
   private readonly byAge = new AgeOrder<Node | Checkpoint>();
-  private readonly holds = new Map<Page, number>();
+  private readonly holds = new Tally();
 
   constructor(private readonly maxBytes: number) {}
+
+  /** Of the pages that it holds, each counted once. */
+  get bytes(): number {
+    return this.holds.bytes;
+  }
 
   /** `reusable` is at most `limit`, which is not inside a medium. */
   match(scheme: Scheme, prompt: Prompt, limit: number): PrefixMatch {
@@ -187,8 +191,8 @@ export class PrefixTree implements Reclaimer {
     const pageStart = roundDown(position, chain.scheme.bare.context.pageTokens);
     const [ranges] = chain.imagesOver(position, position + 1);
     const onMove = (from: Page, to: Page): void => {
-      this.count(to, 1);
-      this.count(from, -1);
+      this.holds.count(to, 1);
+      this.holds.count(from, -1);
     };
     for (let i = path.length - 1; i >= 0 && path[i].passage.end > pageStart; i--) {
       const { pieces, checkpoint } = path[i];
@@ -285,21 +289,13 @@ export class PrefixTree implements Reclaimer {
 
   /** Takes over a share of an image. */
   private hold(shared: SharedImage): SharedImage {
-    for (const page of shared.image.pages()) this.count(page, 1);
+    for (const page of shared.image.pages()) this.holds.count(page, 1);
     return shared;
   }
 
   private drop(shared: SharedImage): void {
-    for (const page of shared.image.pages()) this.count(page, -1);
+    for (const page of shared.image.pages()) this.holds.count(page, -1);
     shared.release();
-  }
-
-  private count(page: Page, change: 1 | -1): void {
-    const before = this.holds.get(page) ?? 0;
-    const after = before + change;
-    if (after > 0) this.holds.set(page, after);
-    else this.holds.delete(page);
-    if (before === 0 || after === 0) this.bytes += change * page.shape.bytes;
   }
 }
 

@@ -2,8 +2,7 @@
 
 import type { Context, Resource } from '../device/context';
 import { rawBytes } from '../device/driver';
-import type { ByteRange } from '../device/packet';
-import type { Range } from '../memory/page';
+import { type ByteRange, byteRangeOf, type Range } from '../memory/page';
 import { Transaction } from '../memory/transaction';
 import { overlapped, pacer } from '../util/io/pacing';
 import type { Row } from './row';
@@ -61,12 +60,8 @@ export function* parcelsOf(ranges: Iterable<PlaneRange>, maxBytes: number): Gene
 }
 
 function byteRangesOf(layers: Layers, ranges: readonly PlaneRange[]): ByteRange[] {
-  return ranges.flatMap(({ layer, row, plane, tokenBytes, start, end }) =>
-    layers[layer].rows[row].extentsIn(start, end).map(({ page, slot, start, end }) => ({
-      block: page.block,
-      offset: page.shape.offsetOf(plane, slot),
-      bytes: (end - start) * tokenBytes,
-    })),
+  return ranges.flatMap(({ layer, row, plane, start, end }) =>
+    layers[layer].rows[row].extentsIn(start, end).map((extent) => byteRangeOf(extent, plane)),
   );
 }
 
