@@ -66,6 +66,12 @@ export class Model {
     return ModelCache.fromConfig(device, this.config, storage) as Cache;
   }
 
+  /** Builds the GPU's kernels on another thread, so that the first request does not wait for them. */
+  async warmUp(device: Device, storage?: Storage): Promise<void> {
+    using cache = this.newCache(device, storage);
+    await cache.warmUp({ queryHeads: this.config.num_attention_heads });
+  }
+
   /** For a step of that many tokens. */
   newWorkspace(device: Device, tokens: number): Workspace {
     const heads = this.config.num_attention_heads;

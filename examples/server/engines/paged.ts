@@ -15,6 +15,7 @@ export async function openEngine(settings: Settings, prefixes: PrefixCache): Pro
   const tokenizer = new ChatTokenizer(folder);
   const model = await Model.load(folder, settings.threads);
   const storage = { dtype: kv };
+  await model.warmUp(prefixes.device, storage);
   const scheduler = new Scheduler(model, prefixes, { stepTokens, draftTokens, storage });
   return {
     contextLength: model.contextLength,
