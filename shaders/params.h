@@ -45,8 +45,10 @@ enum ConstantIndex {
   kKeyLanesIndex = 8,
   kValueLanesIndex = 9,
   kValueSharesIndex = 10,
-  kStripsIndex = 11,
-  kConstantCount = 12,
+  kValueSlicesIndex = 11,
+  kCrewIndex = 12,
+  kStripsIndex = 13,
+  kConstantCount = 14,
 };
 
 // The numbers of metalkv::DType.
@@ -130,10 +132,11 @@ METALKV_CONSTANT uint32_t kTileChunk = 64;
 METALKV_CONSTANT uint32_t kMaxValueChunks = 8;  // longer values are shared between threadgroups
 
 // The streaming kernel. A quad is four floats.
-METALKV_CONSTANT uint32_t kStreamVectors = 8;
-METALKV_CONSTANT uint32_t kStreamSumQuads = 16;  // in one lane
+METALKV_CONSTANT uint32_t kStreamVectors = 32;
+METALKV_CONSTANT uint32_t kStreamLaneVectors = 8;  // that one lane works on at a time
+METALKV_CONSTANT uint32_t kStreamSumQuads = 16;    // in one lane
 METALKV_CONSTANT uint32_t kStreamSimdgroups = 4;
-METALKV_CONSTANT uint32_t kStreamTokens = 16;  // the least share of a SIMD group
+METALKV_CONSTANT uint32_t kStreamTokens = 16;  // the least share of a crew
 
 // The matrix kernel. A SIMD group holds this many strips, each of eight query vectors.
 METALKV_CONSTANT uint32_t kMatrixStrips = 4;
@@ -220,7 +223,9 @@ struct AttendParams {
 
 // ---- Top-k
 
-// One query. Offsets count 64-bit candidates in the scratch memory.
+METALKV_CONSTANT uint32_t kSortBlock = 2048;  // candidates that fit threadgroup memory
+
+// One query.
 struct TopKTask {
   uint32_t row;
   uint32_t column;
@@ -228,9 +233,8 @@ struct TopKTask {
   uint32_t node;
   uint32_t firstSegment;
   uint32_t segmentCount;
-  uint32_t candidates;
+  uint32_t candidates;  // where they lie in the scratch memory, counted in candidates
   uint32_t count;
-  uint32_t chosen;  // where the best k go; the same as `candidates` if there are no more than k
 };
 
 struct TopKParams {
@@ -238,6 +242,11 @@ struct TopKParams {
   Tensor queries;
   Tensor weights;  // its dim is the number of heads
   Tensor out;      // its dim is k
+  // One step of choosing. It takes the first `keptBlocks` of every `spanBlocks`.
+  uint32_t spanBlocks;
+  uint32_t keptBlocks;
+  uint32_t partnerMask;  // block b is merged with block b ^ partnerMask; with 0 it is sorted
+  uint32_t unused;
 };
 
 }  // namespace gpu

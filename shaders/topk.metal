@@ -7,9 +7,6 @@
 #include "tile.h"
 #include "visibility.h"
 
-constant constexpr uint kDigitBits = 8;
-constant constexpr uint kDigits = 1U << kDigitBits;
-
 inline ulong candidateOf(float score, uint position) {
   const uint bits = as_type<uint>(score);
   const uint magnitude = bits & 0x7fffffff;
@@ -80,83 +77,100 @@ kernel void kv_topk_score(
   }
 }
 
-// A threadgroup finds one query's k-th best candidate a digit at a time, from the top, and gathers
-// those that are as good, in no order.
+// The candidates of one query from a multiple of kSortBlock on. Only the last block is not full,
+// and what it lacks counts as worse than any candidate.
+struct Block {
+  device ulong* candidates;
+  uint count;
+};
+
+inline Block blockOf(device ulong* scratch, const device TopKTask& task, uint number) {
+  const uint first = min(number * kSortBlock, uint(task.count));
+  const Block block = {scratch + task.candidates + first,
+                       min(task.count - first, uint(kSortBlock))};
+  return block;
+}
+
+// One stage of a bitonic network: of the candidates i and i ^ mask, the better goes first. `apart`
+// is the top bit of the mask.
+inline void compareAll(threadgroup ulong* held, uint count, uint apart, uint mask, uint index,
+                       uint threads) {
+  for (uint pair = index;; pair += threads) {
+    const uint low = 2 * pair - (pair & (apart - 1));
+    if (low >= count) break;
+    if ((low ^ mask) >= count) continue;
+    const ulong first = held[low];
+    const ulong second = held[low ^ mask];
+    if (second > first) {
+      held[low] = second;
+      held[low ^ mask] = first;
+    }
+  }
+  barrier();
+}
+
+// Puts the best first. That takes fewer stages if the block is bitonic: it falls and then rises, or
+// the reverse. All threads must call it together.
+inline void sortBlock(thread const Block& block, bool isBitonic, threadgroup ulong* held,
+                      uint index, uint threads) {
+  for (uint i = index; i < block.count; i += threads) held[i] = block.candidates[i];
+  barrier();
+  for (uint run = 1; run < block.count; run *= 2) {
+    if (isBitonic && 2 * run < block.count) continue;
+    compareAll(held, block.count, run, isBitonic ? run : 2 * run - 1, index, threads);
+    for (uint apart = run / 2; apart > 0; apart /= 2) {
+      compareAll(held, block.count, apart, apart, index, threads);
+    }
+  }
+  for (uint i = index; i < block.count; i += threads) block.candidates[i] = held[i];
+}
+
+// One step of a network that brings each query's best k to the front, in order and in place. In the
+// first, a threadgroup sorts a block. In the others it merges two, and the earlier gets the better
+// half. So none goes through more than two blocks, however long the row.
 kernel void kv_topk_choose(constant TopKParams& params [[buffer(kParamsIndex)]],
                            const device TopKTask* tasks [[buffer(kTasksIndex)]],  // [queries]
                            device ulong* scratch
-                           [[buffer(kScratchIndex)]],  // candidates [count] and chosen [k] of each
-                           uint3 group [[threadgroup_position_in_grid]],  // (0, query, 0)
+                           [[buffer(kScratchIndex)]],  // candidates [queries, count]
+                           uint3 group [[threadgroup_position_in_grid]],  // (block, query, 0)
                            uint3 local [[thread_position_in_threadgroup]],
                            uint3 size [[threads_per_threadgroup]]) {
-  threadgroup atomic_uint counts[kDigits];
-  threadgroup atomic_uint gathered;
-  const device TopKTask& task = tasks[group.y];
-  const device ulong* candidates = scratch + task.candidates;
-  const uint count = task.count;
-  uint wanted = params.out.dim;  // of those that begin with `prefix`
-  if (count <= wanted) return;
-  if (local.x == 0) atomic_store_explicit(&gathered, 0U, memory_order_relaxed);
+  threadgroup ulong held[kSortBlock];
+  const uint number = group.x / params.keptBlocks * params.spanBlocks + group.x % params.keptBlocks;
+  const uint partner = number ^ params.partnerMask;
+  const Block better = blockOf(scratch, tasks[group.y], number);
+  const Block worse = blockOf(scratch, tasks[group.y], partner);
+  if (partner < number || worse.count == 0) return;
 
-  ulong prefix = 0;
-  uint shift = 64;
-  uint matching = count;
-  while (matching > wanted && shift > 0) {
-    shift -= kDigitBits;
-    barrier();
-    for (uint digit = local.x; digit < kDigits; digit += size.x) {
-      atomic_store_explicit(&counts[digit], 0U, memory_order_relaxed);
-    }
-    barrier();
-    for (uint i = local.x; i < count; i += size.x) {
-      const ulong top = candidates[i] >> shift;
-      if (top >> kDigitBits == prefix) {
-        atomic_fetch_add_explicit(&counts[uint(top) % kDigits], 1U, memory_order_relaxed);
+  if (partner != number) {
+    for (uint i = local.x; i < worse.count; i += size.x) {
+      const ulong first = better.candidates[kSortBlock - 1 - i];
+      const ulong second = worse.candidates[i];
+      if (second > first) {
+        better.candidates[kSortBlock - 1 - i] = second;
+        worse.candidates[i] = first;
       }
     }
-    barrier();
-
-    uint digit = kDigits;
-    matching = 0;
-    while (matching < wanted && digit > 0) {
-      wanted -= matching;
-      --digit;
-      matching = atomic_load_explicit(&counts[digit], memory_order_relaxed);
-    }
-    prefix = prefix << kDigitBits | digit;
+    threadgroup_barrier(mem_flags::mem_device);
   }
-
-  for (uint i = local.x; i < count; i += size.x) {
-    const ulong candidate = candidates[i];
-    if (candidate >> shift >= prefix) {
-      const uint place = atomic_fetch_add_explicit(&gathered, 1U, memory_order_relaxed);
-      scratch[task.chosen + place] = candidate;
-    }
+  sortBlock(better, partner != number, held, local.x, size.x);
+  if (partner != number && partner % params.spanBlocks < params.keptBlocks) {
+    sortBlock(worse, true, held, local.x, size.x);
   }
 }
 
-// A thread places one chosen candidate by counting those that beat it. That is k * k comparisons,
-// but it needs no barrier, and for any usual k it costs less than the scoring did.
+// Writes the positions of the chosen candidates, and -1 in the places that are left.
 kernel void kv_topk_order(SLOT_ARGUMENTS,  // out [rows, columns, k]
                           constant TopKParams& params [[buffer(kParamsIndex)]],
                           const device TopKTask* tasks [[buffer(kTasksIndex)]],  // [queries]
                           const device ulong* scratch
-                          [[buffer(kScratchIndex)]],               // chosen [queries, k at most]
+                          [[buffer(kScratchIndex)]],               // candidates [queries, count]
                           uint3 at [[thread_position_in_grid]]) {  // (place, query, 0)
   if (at.x >= params.out.dim) return;
   const Slots slots = {{SLOT_POINTERS}};
   const device TopKTask& task = tasks[at.y];
   device uint* out =
       reinterpret_cast<device uint*>(pointerTo(slots, params.out, task.row, task.column, 0));
-  const uint count = min(uint(task.count), uint(params.out.dim));
-  if (at.x >= count) {
-    out[at.x] = kNone;  // -1
-    return;
-  }
-
-  const device ulong* chosen = scratch + task.chosen;
-  const ulong own = chosen[at.x];
-  uint better = 0;
-  for (uint i = 0; i < count; ++i) better += chosen[i] > own ? 1U : 0U;
-  out[better] = own < 0x80000000UL ? uint(kNone) : ~uint(own);
+  const ulong chosen = at.x < task.count ? ulong(scratch[task.candidates + at.x]) : 0UL;
+  out[at.x] = chosen < 0x80000000UL ? uint(kNone) : ~uint(chosen);
 }

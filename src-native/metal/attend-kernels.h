@@ -20,6 +20,7 @@ struct AttendKernel {
       kMaxPosition;     // tokens that a task should have, if there is room to split
   uint32_t slices = 1;  // threadgroups that share the length of a value
   uint64_t threadgroupBytes = 0;
+  uint64_t threadgroupBytesPerVector = 0;  // on top of those, for the most in a task
 
   uint32_t minThreads = gpu::kShuffleWidth;
   uint32_t maxThreads = gpu::kShuffleWidth;
@@ -36,8 +37,8 @@ struct AttendKernel {
 // The kernels for one geometry. Each is built when it is first chosen.
 class AttendKernels {
  public:
-  // One query, a few, and many.
-  static constexpr size_t kCount = 3;
+  // Streaming for one query, for 8 vectors and for 32; and then the kernel for any number.
+  static constexpr size_t kCount = 4;
   static constexpr uint32_t kMany = kMaxPosition;
 
   // The fast kernels need pages that are aligned to 4 bytes.
@@ -46,17 +47,24 @@ class AttendKernels {
 
   // Gives every query the one kernel.
   AttendKernels(Pipelines& pipelines, const AttendGeometry& geometry, const AttendKernel& only)
-      : pipelines_(pipelines),
-        geometry_(geometry),
-        kernels_{{{}, {}, only}},
-        tried_{true, true, true} {}
+      : pipelines_(pipelines), geometry_(geometry) {
+    kernels_.back() = only;
+    tried_.fill(true);
+  }
 
   // The index of the kernel for so many queries that see the same pages.
-  size_t choose(uint32_t queries);
+  size_t choose(uint32_t queries, bool isTree = false);
+
+  // Builds every kernel that `choose` can give.
+  void buildAll();
 
   const AttendKernel& operator[](size_t index) const { return kernels_[index]; }
 
  private:
+  uint32_t limitOf(size_t index) const;
+  bool build(size_t index);
+
+  uint32_t streamedFloats() const;
   std::optional<AttendKernel> streaming(uint32_t queries) const;
   std::optional<AttendKernel> matrix() const;
   AttendKernel tile() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "metal/attend-check.h"
 #include "metal/bindings.h"
@@ -13,7 +14,11 @@ namespace {
 // Short enough that long and short rows of a batch keep the GPU evenly busy.
 constexpr uint32_t kMaxStreamPartition = 512;
 
-// Its queries then fit 8 KB of threadgroup memory.
+// A row with more queries is a prefill, unless they are a tree.
+constexpr uint32_t kMaxDrafts = 8;
+
+// Of the queries, in 16 KB of threadgroup memory.
+constexpr uint32_t kMaxStreamFloats = 4096;
 constexpr uint32_t kMaxStreamDim = 256;
 
 // Enough for MLA's 576 values at two strips each. Their scores take at most 18 KB.
@@ -22,6 +27,10 @@ constexpr uint32_t kMaxMatrixSimdgroups = 9;
 // The values in 16 bytes.
 uint32_t burstValuesOf(const Format& plane) { return 128 / bitsOf(plane.dtype); }
 
+// The lanes that hold one head side by side. Four keys' products are summed over at least four.
+uint32_t lanesOf(const Format& plane) { return std::bit_ceil(plane.dim / burstValuesOf(plane)); }
+uint32_t keyLanesOf(const Format& keys) { return std::max(lanesOf(keys), 4U); }
+
 }  // namespace
 
 uint32_t AttendKernel::threadsFor(uint64_t tokens, uint64_t queryCount) const {
@@ -29,47 +38,70 @@ uint32_t AttendKernel::threadsFor(uint64_t tokens, uint64_t queryCount) const {
   return static_cast<uint32_t>(std::clamp<uint64_t>(std::bit_ceil(wanted), minThreads, maxThreads));
 }
 
-size_t AttendKernels::choose(uint32_t queries) {
-  const std::array<uint32_t, kCount> limits{1, gpu::kStreamVectors / geometry_.groupSize, kMany};
-  for (size_t index = 0;; ++index) {
-    if (queries > limits[index]) continue;
-    if (!tried_[index]) {
-      tried_[index] = true;
-      const bool isLast = index + 1 == kCount;
-      const std::optional<AttendKernel> fast = isLast ? matrix() : streaming(limits[index]);
-      if (fast || isLast) kernels_[index] = fast ? *fast : tile();
-    }
-    if (kernels_[index].pipeline != nullptr) return index;
+size_t AttendKernels::choose(uint32_t queries, bool isTree) {
+  size_t index = queries > kMaxDrafts && !isTree ? kCount - 1 : 0;
+  while (queries > limitOf(index) || !build(index)) ++index;
+  return index;
+}
+
+void AttendKernels::buildAll() {
+  for (size_t index = 0; index < kCount; ++index) build(index);
+}
+
+// The most queries for which a kernel is chosen.
+uint32_t AttendKernels::limitOf(size_t index) const {
+  const uint32_t vectors = std::min(gpu::kStreamVectors, kMaxStreamFloats / streamedFloats());
+  const uint32_t most = vectors / geometry_.groupSize;
+  return std::array<uint32_t, kCount>{std::min(1U, most),
+                                      std::min(gpu::kStreamLaneVectors / geometry_.groupSize, most),
+                                      most, kMany}[index];
+}
+
+// False if there is no such kernel for this geometry and GPU. There always is a last one.
+bool AttendKernels::build(size_t index) {
+  if (!std::exchange(tried_[index], true)) {
+    const bool isLast = index + 1 == kCount;
+    const std::optional<AttendKernel> fast = isLast ? matrix() : streaming(limitOf(index));
+    if (fast || isLast) kernels_[index] = fast ? *fast : tile();
   }
+  return kernels_[index].pipeline != nullptr;
+}
+
+// What a vector takes of threadgroup memory: first for its query, and then for its sums.
+uint32_t AttendKernels::streamedFloats() const {
+  const auto& [keys, values] = geometry_.planes;
+  return std::max(keyLanesOf(keys) * burstValuesOf(keys), values.dim);
 }
 
 std::optional<AttendKernel> AttendKernels::streaming(uint32_t queries) const {
-  const uint64_t vectors = uint64_t{queries} * geometry_.groupSize;
-  if (geometry_.latent || vectors > gpu::kStreamVectors) return std::nullopt;
-  std::array<uint32_t, 2> lanes{};
+  if (geometry_.latent || queries == 0) return std::nullopt;
   for (uint32_t index = 0; index < 2; ++index) {
     const Format& plane = geometry_.planes[index];
     if (plane.dim > kMaxStreamDim || !loadsInBursts(index, burstValuesOf(plane)))
       return std::nullopt;
-    lanes[index] = std::bit_ceil(plane.dim / burstValuesOf(plane));
   }
   const auto& [keys, values] = geometry_.planes;
-  const uint32_t keyLanes = std::max(lanes[0], 4U);
-  const uint64_t laneVectors = 4 * gpu::kStreamSumQuads / burstValuesOf(values);
+  const uint32_t vectors = queries * geometry_.groupSize;
+  const uint32_t crew = vectors > gpu::kStreamLaneVectors ? gpu::kStreamSimdgroups : 1;
+  const uint32_t laneVectors =
+      std::min(gpu::kStreamLaneVectors, 4 * gpu::kStreamSumQuads / burstValuesOf(values));
   const auto shares = static_cast<uint32_t>(std::bit_ceil(ceilDiv(vectors, laneVectors)));
-  if (std::max(keyLanes, lanes[1] * shares) > gpu::kShuffleWidth) return std::nullopt;
+  const uint32_t slices = std::max(1U, lanesOf(values) * shares / gpu::kShuffleWidth);
+  if (keyLanesOf(keys) > gpu::kShuffleWidth || slices > crew) return std::nullopt;
 
   Constants constants = formatConstants();
-  constants[gpu::kVectorsIndex] = static_cast<uint32_t>(vectors);
-  constants[gpu::kKeyLanesIndex] = keyLanes;
-  constants[gpu::kValueLanesIndex] = lanes[1];
+  constants[gpu::kVectorsIndex] = vectors;
+  constants[gpu::kKeyLanesIndex] = keyLanesOf(keys);
+  constants[gpu::kValueLanesIndex] = lanesOf(values) / slices;
   constants[gpu::kValueSharesIndex] = shares;
-  const uint32_t floats = std::max(keyLanes * burstValuesOf(keys), values.dim);
+  constants[gpu::kValueSlicesIndex] = slices;
+  constants[gpu::kCrewIndex] = crew;
   return checked("kv_attend_stream", constants,
                  {.queries = queries,
-                  .vectors = gpu::kStreamVectors,
+                  .vectors = vectors,
                   .maxPartition = kMaxStreamPartition,
-                  .threadgroupBytes = vectors * floats * sizeof(float),
+                  .threadgroupBytesPerVector = streamedFloats() * sizeof(float),
+                  .minThreads = crew * gpu::kShuffleWidth,
                   .maxThreads = gpu::kStreamSimdgroups * gpu::kShuffleWidth,
                   .threadsPerToken = gpu::kShuffleWidth / gpu::kStreamTokens});
 }

@@ -41,8 +41,10 @@ struct Tile {
 
 // Tiles that share their tables, and their room in scratch memory.
 struct Batch {
-  std::vector<Tile> prefixes;  // each for the queries of several runs, over the pages they share
-  std::vector<Tile> tiles;     // each for one run, over the rest
+  // By the depth of their family: tiles for the queries of several runs, over pages that they
+  // share.
+  std::vector<std::vector<Tile>> prefixes;
+  std::vector<Tile> tiles;  // each for one run, over the rest
   std::vector<gpu::Query> queries;
   Bytes nodes;
   // A query that needs several rounds has two places for its softmax, which they write in turn, and

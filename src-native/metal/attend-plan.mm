@@ -1,11 +1,10 @@
 #include "metal/attend-plan.h"
 
 #include <algorithm>
-#include <span>
 #include <string>
 
 #include "core/error.h"
-#include "metal/shared-prefixes.h"
+#include "core/shared-prefixes.h"
 #include "metal/tree-table.h"
 
 namespace metalkv::mtl {
@@ -42,15 +41,11 @@ class Planner {
   }
 
   void plan() {
-    for (const Family& family : findFamilies(op_)) {
-      for (std::span<const uint32_t> rest = family.runs; !rest.empty();) {
-        const size_t together = family.sharedEnd > 0 ? runsInOneTile(rest) : 1;
-        if (together > 1) {
-          addTogether(rest.first(together), family.sharedEnd);
-        } else {
-          addAlone(rest.front());
-        }
-        rest = rest.subspan(std::max<size_t>(together, 1));
+    for (const Family& family : findFamilies(op_, [this] { return queriesInOneTile(); })) {
+      if (family.branches.empty()) {
+        addAlone(family.runs.front());
+      } else {
+        addTogether(family);
       }
     }
     forEachPadding(op_.runs, op_.out, [this](uint32_t row, uint32_t column, uint32_t count) {
@@ -71,20 +66,16 @@ class Planner {
     return costs_.workOf(queries, std::min<uint64_t>(tokensIn(sight), kMaxWalk));
   }
 
-  size_t runsInOneTile(std::span<const uint32_t> runs) {
-    const uint64_t room =
-        std::min<uint64_t>(kernels_[kernels_.choose(AttendKernels::kMany)].queries, maxCarries_);
-    size_t taken = 0;
-    for (uint64_t queries = 0; taken < runs.size(); ++taken) {
-      queries += op_.runs[runs[taken]].count;
-      if (queries > room) break;
-    }
-    return taken;
+  uint32_t queriesInOneTile() {
+    const uint32_t queries = kernels_[kernels_.choose(AttendKernels::kMany)].queries;
+    return static_cast<uint32_t>(std::min<uint64_t>(queries, maxCarries_));
   }
+
+  size_t kernelFor(const QueryRun& run) { return kernels_.choose(run.count, !run.tree.empty()); }
 
   void addAlone(uint32_t index) {
     const QueryRun& run = op_.runs[index];
-    const size_t kernel = kernels_.choose(run.count);
+    const size_t kernel = kernelFor(run);
     // With indices, no two queries share their tokens.
     uint32_t step = op_.indices ? 1 : kernels_[kernel].queries;
     if (allCarry_) step = static_cast<uint32_t>(std::min<uint64_t>(step, maxCarries_));
@@ -99,29 +90,37 @@ class Planner {
     }
   }
 
-  void addTogether(std::span<const uint32_t> runs, uint32_t sharedEnd) {
-    const auto ownSightOf = [&](const QueryRun& run) {
-      JointSight joint = visibilityOf(run).jointSightOf(0, run.count);
-      joint.any.first = sharedEnd;
-      return joint;
-    };
-    const Sight shared{.end = sharedEnd};
-    uint32_t queries = 0;
+  void addTogether(const Family& family) {
+    // No round has more work than if each run went through all its tokens alone.
     uint64_t work = 0;
-    for (const uint32_t index : runs) {
+    for (const uint32_t index : family.runs) {
       const QueryRun& run = op_.runs[index];
-      queries += run.count;
-      work += leastWorkOf(run.count, ownSightOf(run).any);
+      work += leastWorkOf(run.count, visibilityOf(run).jointSightOf(0, run.count).any);
     }
-    makeRoom(runs.size(), queries, true, std::max(work, leastWorkOf(queries, shared)));
-    batch_.prefixes.push_back(
-        tileOf(kernels_.choose(queries), runs.front(), queries, {shared, shared}));
-    for (const uint32_t index : runs) {
+    if (!trees_.hasRoomFor(family.queries)) endBatch();
+    makeRoom(family.runs.size(), family.queries, true, work);
+    addBranch(family, 0, 0);
+  }
+
+  // The tiles of a family's tokens from the position `from` on.
+  void addBranch(const Family& family, uint32_t from, size_t depth) {
+    const uint32_t index = family.runs.front();
+    if (family.branches.empty()) {
       const QueryRun& run = op_.runs[index];
-      batch_.tiles.push_back(tileOf(kernels_.choose(run.count), index, run.count, ownSightOf(run)));
-      batch_.tiles.back().isFirst = false;
+      JointSight own = visibilityOf(run).jointSightOf(0, run.count);
+      own.any.first = from;
+      Tile& tile = batch_.tiles.emplace_back(tileOf(kernelFor(run), index, run.count, own));
+      tile.isFirst = false;
+      tile.task.tree = trees_.add(run);
       addQueries(run, 0, run.count, true);
+      return;
     }
+    const Sight shared{.first = from, .end = family.sharedEnd};
+    Tile tile = tileOf(kernels_.choose(family.queries), index, family.queries, {shared, shared});
+    tile.isFirst = depth == 0;
+    if (batch_.prefixes.size() == depth) batch_.prefixes.emplace_back();
+    batch_.prefixes[depth].push_back(tile);
+    for (const Family& branch : family.branches) addBranch(branch, family.sharedEnd, depth + 1);
   }
 
   // Padding gets tasks with no tokens, which read nothing and write zeros.

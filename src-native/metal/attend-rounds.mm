@@ -188,10 +188,13 @@ void planRounds(const AttendOp& op, Batch& batch, const std::vector<KeyTable>& t
                 const AttendKernels& kernels, const Context& context,
                 const std::function<void(const Round&)>& encode) {
   Cutter cutter(op, batch, kernels, context);
-  for (const std::vector<Tile>* tiles : {&batch.prefixes, &batch.tiles}) {
-    for (const KeyTable& table : tables)
-      cutter.plan(*tiles, table, &table == &tables.front(), encode);
-  }
+  const auto plan = [&](const std::vector<Tile>& tiles) {
+    for (const KeyTable& table : tables) {
+      cutter.plan(tiles, table, &table == &tables.front(), encode);
+    }
+  };
+  std::for_each(batch.prefixes.begin(), batch.prefixes.end(), plan);
+  plan(batch.tiles);
 }
 
 }  // namespace metalkv::mtl

@@ -63,11 +63,7 @@ class MetalBackend final : public Backend {
     return inPool([&]() -> std::unique_ptr<Buffer> {
       // Metal would give the buffer, and then fail every command buffer.
       if (static_cast<double>(bytes) > headroom()) {
-        throw Error("ERR_OUT_OF_MEMORY", "Metal could not allocate " + std::to_string(bytes) +
-                                             " bytes: the process holds " +
-                                             std::to_string(device_.currentAllocatedSize) +
-                                             " of the GPU's working set of " +
-                                             std::to_string(info_.workingSetBytes));
+        throw workingSetError("allocate " + std::to_string(bytes) + " bytes");
       }
       id<MTLBuffer> buffer = nil;
       if (bytes > 0 && bytes <= info_.maxBufferBytes) {
@@ -95,8 +91,7 @@ class MetalBackend final : public Backend {
            {"kv_store", "kv_shift_in", "kv_shift_out", "kv_ring", "kv_copy", "kv_attend_merge"}) {
         pipelines_->get(kernel);
       }
-      AttendKernels kernels(*pipelines_, workload.attention, true);
-      for (const uint32_t queries : {1U, 2U, AttendKernels::kMany}) kernels.choose(queries);
+      AttendKernels(*pipelines_, workload.attention, true).buildAll();
       if (workload.indexKeys) prepareTopK(*pipelines_, *workload.indexKeys);
     });
   }
@@ -112,7 +107,13 @@ class MetalBackend final : public Backend {
   }
 
   void flush() override {
-    inPool([&] { context_->stream.flush(); });
+    inPool([&] {
+      // The command buffer would fail, and every cache with it. Left open, it can run later.
+      if (context_->stream.isOpen() && device_.currentAllocatedSize > info_.workingSetBytes) {
+        throw workingSetError("run its work");
+      }
+      context_->stream.flush();
+    });
   }
 
   Ticket completed() override {
@@ -164,6 +165,13 @@ class MetalBackend final : public Backend {
   }
 
  private:
+  Error workingSetError(const std::string& action) const {
+    return Error("ERR_OUT_OF_MEMORY", "Metal could not " + action + ": the process holds " +
+                                          std::to_string(device_.currentAllocatedSize) +
+                                          " bytes of the GPU's working set of " +
+                                          std::to_string(info_.workingSetBytes));
+  }
+
   id<MTLDevice> device_;
   std::shared_ptr<Residency> residency_;  // shared with buffers, which may outlive this
   std::unique_ptr<Pipelines> pipelines_;

@@ -47,7 +47,8 @@ void encodeDispatch(Context& context, gpu::AttendParams params, const AttendKern
       .groups = MTLSizeMake(uint64_t{params.planes[0].heads} * params.blocks, dispatch.tasks.size(),
                             kernel.slices),
       .threads = MTLSizeMake(kernel.threadsFor(dispatch.tokens, dispatch.queries), 1, 1),
-      .threadgroupBytes = kernel.threadgroupBytes,
+      .threadgroupBytes = kernel.threadgroupBytes +
+                          kernel.threadgroupBytesPerVector * dispatch.queries * params.groupSize,
       .work = dispatch.work,
   });
 }

@@ -1,6 +1,7 @@
 // Top-k, for as many queries at a time as have room for their candidates in scratch memory.
 
 #include <algorithm>
+#include <bit>
 #include <string>
 #include <vector>
 
@@ -14,9 +15,11 @@
 namespace metalkv::mtl {
 namespace {
 
-constexpr uint32_t kMaxChooseThreads = 512;
-constexpr uint32_t kCandidatesPerThread = 16;
+constexpr uint32_t kCandidatesPerThread = 8;
 constexpr uint32_t kMaxOrderThreads = 64;
+
+// For a candidate in one step of choosing, which moves it in each stage of a block's sort.
+constexpr uint64_t kChooseWork = 1024;
 
 struct Query {
   uint32_t row = 0;
@@ -38,8 +41,10 @@ class TopKEncoder {
   TopKEncoder(Context& context, const TopKOp& op)
       : context_(context), op_(op), trees_(op.runs, context.workspace) {
     Bindings tensors;
-    params_ = {describe(op.keys), tensors.describe(op.queries), tensors.describe(op.weights),
-               tensors.describe(op.out)};
+    params_.keys = describe(op.keys);
+    params_.queries = tensors.describe(op.queries);
+    params_.weights = tensors.describe(op.weights);
+    params_.out = tensors.describe(op.out);
     tables_ = KeyTable::split(op.segments, tensors, context.workspace);
   }
 
@@ -53,13 +58,13 @@ class TopKEncoder {
       for (size_t next = first; next < queries.size() && tasks.size() < maxTasks; ++next) {
         const Query& query = queries[next];
         const QueryRun& run = op_.runs[query.run];
-        if (used + roomFor(query) > capacity() || !trees_.hasRoomFor(run)) break;
-        work += std::max(workOfScoring(query.candidates), uint64_t{k()} * k());
+        if (uint64_t{used} + query.candidates > capacity() || !trees_.hasRoomFor(run)) break;
+        work += std::max(
+            {workOfScoring(query.candidates), query.candidates * kChooseWork, workOfWriting()});
         if (work > context_.stream.maxWork() && !tasks.empty()) break;
-        const uint32_t chosen = query.candidates > k() ? used + query.candidates : used;
-        tasks.push_back({query.row, query.column, trees_.add(run), query.index, 0, 0, used,
-                         query.candidates, chosen});
-        used += static_cast<uint32_t>(roomFor(query));
+        tasks.push_back(
+            {query.row, query.column, trees_.add(run), query.index, 0, 0, used, query.candidates});
+        used += query.candidates;
       }
       score(&queries[first], tasks);
       choose(tasks);
@@ -77,9 +82,7 @@ class TopKEncoder {
     return tokens * workOf(uint64_t{op_.queries.heads} * op_.queries.dim, op_.keys.tokenBytes());
   }
 
-  uint64_t roomFor(const Query& query) const {
-    return uint64_t{query.candidates} + (query.candidates > k() ? k() : 0);
-  }
+  uint64_t workOfWriting() const { return workOf(0, k() * (sizeof(uint64_t) + sizeof(int32_t))); }
 
   // Refuses the operation, before anything is encoded, if one query alone has no room.
   std::vector<Query> listQueries() const {
@@ -92,10 +95,10 @@ class TopKEncoder {
         for (const KeyTable& table : tables_) {
           query.candidates += table.tokensBefore(table.segmentsOf(index), end);
         }
-        if (roomFor(query) > capacity()) {
+        if (query.candidates > capacity()) {
           throw Error("ERR_OUT_OF_MEMORY", "Selecting among " + std::to_string(query.candidates) +
                                                " tokens needs " +
-                                               std::to_string(roomFor(query) * sizeof(uint64_t)) +
+                                               std::to_string(query.candidates * sizeof(uint64_t)) +
                                                " bytes of scratch memory, but the device has " +
                                                std::to_string(context_.workspace.scratchBytes()));
         }
@@ -140,25 +143,48 @@ class TopKEncoder {
     }
   }
 
+  // A bitonic sort of whole blocks. Each round joins neighbouring spans, and leaves out what is
+  // already known not to be among the best k.
   void choose(const std::vector<gpu::TopKTask>& tasks) {
-    const uint32_t most = mostCandidates(tasks);
-    if (most <= k()) return;
+    const uint64_t blocks = ceilDiv(mostCandidates(tasks), gpu::kSortBlock);
+    if (blocks == 0) return;
+    const auto wanted = static_cast<uint32_t>(std::bit_ceil(ceilDiv(k(), gpu::kSortBlock)));
+    chooseStep(tasks, 1, 1, 0);
+    for (uint32_t half = 1; half < blocks; half *= 2) {
+      const uint32_t sorted = std::min(half, wanted);  // blocks at the front of either half
+      const uint32_t kept = std::min(2 * half, wanted);
+      chooseStep(tasks, 2 * half, kept, half | (sorted - 1));
+      for (uint32_t apart = sorted / 2; apart > 0; apart /= 2) {
+        chooseStep(tasks, 2 * half, kept, apart);
+      }
+    }
+  }
+
+  void chooseStep(const std::vector<gpu::TopKTask>& tasks, uint32_t spanBlocks, uint32_t keptBlocks,
+                  uint32_t partnerMask) {
+    gpu::TopKParams params = params_;
+    params.spanBlocks = spanBlocks;
+    params.keptBlocks = keptBlocks;
+    params.partnerMask = partnerMask;
     const Pipeline& pipeline = context_.pipelines.get("kv_topk_choose");
-    const uint32_t threads = powerOfTwoFor(most / kCandidatesPerThread, 1,
-                                           std::min(kMaxChooseThreads, pipeline.maxThreads));
+    const uint32_t most = mostCandidates(tasks);
+    const uint32_t threads = powerOfTwoFor(std::min(most, gpu::kSortBlock) / kCandidatesPerThread,
+                                           1, pipeline.maxThreads);
+    const uint64_t spans = ceilDiv(most, uint64_t{spanBlocks} * gpu::kSortBlock);
+    const uint64_t candidates = tasks.back().candidates + tasks.back().count;
     context_.launch({
         .pipeline = &pipeline,
-        .params = asBytes(params_),
+        .params = asBytes(params),
         .tasks = asBytes(tasks),
-        .groups = MTLSizeMake(1, tasks.size(), 1),
+        .groups = MTLSizeMake(spans * keptBlocks, tasks.size(), 1),
         .threads = MTLSizeMake(threads, 1, 1),
+        .work = candidates * kChooseWork * keptBlocks / spanBlocks,
     });
   }
 
   void order(const std::vector<gpu::TopKTask>& tasks) {
     const Pipeline& pipeline = context_.pipelines.get("kv_topk_order");
     const uint32_t threads = powerOfTwoFor(k(), 1, std::min(kMaxOrderThreads, pipeline.maxThreads));
-    const uint64_t chosen = std::min(k(), mostCandidates(tasks));
     context_.launch({
         .pipeline = &pipeline,
         .bindings = &tables_.front().bindings(),
@@ -166,7 +192,7 @@ class TopKEncoder {
         .tasks = asBytes(tasks),
         .groups = MTLSizeMake(ceilDiv(k(), threads), tasks.size(), 1),
         .threads = MTLSizeMake(threads, 1, 1),
-        .work = chosen * chosen * tasks.size(),
+        .work = workOfWriting() * tasks.size(),
     });
   }
 

@@ -32,6 +32,7 @@ class Stream {
 
   // The ticket of the open command buffer, which this begins if there is none.
   Ticket open();
+  bool isOpen() const { return open_ != nil; }
 
   // The ticket that covers everything encoded so far.
   Ticket latest() const { return latest_; }

@@ -15,8 +15,10 @@ class TreeTable {
   TreeTable(const std::vector<QueryRun>& runs, const Workspace& workspace);
 
   bool hasRoomFor(const QueryRun& run) const {
-    return &run == last_ || nodes_.size() + run.tree.size() <= maxNodes_;
+    return &run == last_ || hasRoomFor(run.tree.size());
   }
+
+  bool hasRoomFor(size_t nodes) const { return nodes_.size() + nodes <= maxNodes_; }
 
   // Adds the run's tree, unless it was the last to be added.
   gpu::TreePlace add(const QueryRun& run);

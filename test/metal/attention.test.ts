@@ -26,6 +26,9 @@ const SHAPES = [
     extras: { sinkLogits },
   },
   { lengths: [75], kvHeads: 1, heads: 7, headDim: 64, dtype: 'q8', valueDtype: 'q4' },
+  { lengths: [75], queries: 8, kvHeads: 1, heads: 4, headDim: 128, dtype: 'q4' },
+  { lengths: [45], queries: 3, kvHeads: 2, heads: 14, headDim: 96, dtype: 'f32' },
+  { lengths: [45], queries: 5, kvHeads: 1, heads: 3, headDim: 192, valueDim: 128, dtype: 'q8' },
   { lengths: [40], queries: 9, kvHeads: 1, heads: 2, headDim: 8, valueDim: 328 },
   { lengths: [90], kvHeads: 1, heads: 71, headDim: 67, extras: { softcap: 0.5 } },
   { lengths: [70], kvHeads: 1, heads: 1, headDim: 3, valueDim: 1100 },
@@ -119,6 +122,8 @@ describeMetal('top-k on Metal', (open) => {
     { tokens: 12, queries: 12, heads: 2, k: 5 },
     { tokens: 40, queries: 1, heads: 1, k: 64 },
     { tokens: 1500, queries: 2, heads: 35, k: 300 },
+    { tokens: 4097, queries: 2, heads: 1, k: 2048 },
+    { tokens: 10500, queries: 1, heads: 1, k: 4200 },
   ])('breaks ties as the CPU does for %j', (shape) => expectTopKLikeCpu(open, shape));
 
   test('works through passes, a few queries at a time, in a small workspace', () => {
@@ -133,7 +138,7 @@ describeMetal('top-k on Metal', (open) => {
     cache.append(ramp, ramp, ramp);
     const one = (shape) => ({ data: Float32Array.of(1), shape });
     const select = () => cache.selectTopK(one([1, 1, 1, 1]), one([1, 1, 1]), 1);
-    expectError(select, 'ERR_OUT_OF_MEMORY', /1100 tokens needs 8808 bytes/);
+    expectError(select, 'ERR_OUT_OF_MEMORY', /1100 tokens needs 8800 bytes/);
     cache.rewind(1000);
     using best = select();
     expect(best.readInto(new Int32Array(1))[0]).toBe(999);

@@ -4,6 +4,7 @@ import { KVCache, MLACache } from 'metal-kv';
 import { loadsWithin } from '../metal-sim/simulator';
 import { describeSimulated, simulator } from '../support/devices';
 import { declaredKernels } from '../support/kernels';
+import { range } from '../support/lists';
 import { seeded } from '../support/random';
 import { randomInput } from '../support/values';
 import { appendFromDevice, filledCache, observe, warmUp } from './harness';
@@ -177,6 +178,18 @@ describeSimulated('a decode step', (open) => {
       (2 * 4096 + 16) * cache.bytesPerToken(),
     );
   });
+
+  test('loads each level of nested prefixes once', () => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim: 8 }, [1024]);
+    for (const tokens of [1024, 1024, 1]) {
+      cache.selectRows(range(0, 2 * cache.batchSize).map((row) => row >> 1));
+      cache.append(...Array(2).fill(randomInput([cache.batchSize, tokens, 1, 8], random)));
+    }
+    expect(traceAttend(device, cache, 1, 4).pageBytes).toBe(
+      ((1 + 2 + 4) * 1024 + 8) * cache.bytesPerToken(),
+    );
+  });
 });
 
 describeSimulated('a few queries a row', (open) => {
@@ -191,19 +204,43 @@ describeSimulated('a few queries a row', (open) => {
   }
 
   test.each([
-    [{ lengths: [2] }, 4, 'kv_attend_stream'],
-    [{ lengths: [8] }, 1, 'kv_attend_stream'],
-    [{ lengths: [8] }, 4, 'kv_attend_matrix'],
-    [{ lengths: [4], parents: [[-1, 0, 0, -1]] }, 2, 'kv_attend_stream'],
-    [{ lengths: [7], parents: [[-1, 0, 0, 1, 1, 2, 2]] }, 4, 'kv_attend_matrix'],
-  ])('as %j with %i heads load each byte once in %s', (step, heads, kernel) => {
+    [{ lengths: [2] }, 4],
+    [{ lengths: [8] }, 1],
+    [{ lengths: [3] }, 4],
+    [{ lengths: [8] }, 4],
+    [{ lengths: [4], parents: [[-1, 0, 0, -1]] }, 2],
+    [{ lengths: [7], parents: [[-1, 0, 0, 1, 1, 2, 2]] }, 4],
+    [{ lengths: [16], parents: [range(0, 16).map((node) => (node - 1) >> 1)] }, 2],
+  ])('as %j with %i heads stream each byte once', (step, heads) => {
     const device = open();
     using cache = filledCache(device, { kvHeads: 1, headDim: 128 }, [100]);
     const { kernels, pageBytes, total } = traceStep(device, cache, step, heads);
     const bytes = (100 + step.lengths[0]) * cache.bytesPerToken();
-    expect(Object.keys(kernels).sort()).toEqual([kernel, 'kv_attend_merge'].sort());
+    expect(Object.keys(kernels).sort()).toEqual(['kv_attend_merge', 'kv_attend_stream']);
     expect([pageBytes, total((loads) => loads.bytesByWidth[16])]).toEqual([bytes, bytes]);
-    expect(bytes / total((loads) => loads.runs)).toBeGreaterThanOrEqual(64);
+    expect(bytes / total((loads) => loads.runs)).toBeGreaterThanOrEqual(128);
+  });
+
+  test.each([
+    [{ headDim: 128, dtype: 'q4' }, 4, 'kv_attend_stream'],
+    [{ headDim: 64, dtype: 'q8' }, 4, 'kv_attend_stream'],
+    [{ headDim: 128, dtype: 'f32' }, 4, 'kv_attend_stream'],
+    [{ headDim: 256 }, 2, 'kv_attend_stream'],
+    // So many long queries do not fit threadgroup memory.
+    [{ headDim: 256 }, 4, 'kv_attend_matrix'],
+  ])('as 8 over %j with %i heads load each byte once in %s', (options, heads, kernel) => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, ...options }, [40]);
+    const { kernels, pageBytes } = traceAttend(device, cache, 8, heads);
+    expect([Object.keys(kernels), pageBytes]).toEqual([[kernel], cache.byteLength]);
+  });
+
+  test('load a prefix once for all the trees that grow from it', () => {
+    const device = open();
+    using cache = filledCache(device, { kvHeads: 1, headDim: 8 }, [1024]);
+    cache.selectRows([0, 0, 0]);
+    const step = { lengths: [4, 4, 4], parents: Array(3).fill([-1, 0, 0, 1]) };
+    expect(traceStep(device, cache, step, 2).pageBytes).toBe((1024 + 12) * cache.bytesPerToken());
   });
 
   test('get a kernel by their number, in a mixed step', () => {
@@ -227,6 +264,12 @@ describeSimulated('prefill', (open) => {
     expect(work.barriers).toBe((4 * tokens) / 32);
   }
 
+  /** What all lanes together loaded of the queries, whose buffer takes slot 0. */
+  function queryBytes({ loads }) {
+    const queries = loads.filter(({ arguments: [name] }) => name === 'slot0');
+    return loadsWithin(queries, () => true).laneBytes;
+  }
+
   test.each([
     ['f16', 128],
     ['f32', 64],
@@ -234,21 +277,23 @@ describeSimulated('prefill', (open) => {
   ])('of %s heads of %i does both products in matrices', (dtype, headDim) => {
     const device = open();
     using cache = filledCache(device, { kvHeads: 1, headDim, dtype }, [64]);
-    const seen = traceAttend(device, cache, 8, 4);
+    const seen = traceAttend(device, cache, 16, 2);
     expectInMatrices(seen, 32 * 64 * 2 * headDim, 64);
-    const queries = seen.loads.filter(({ arguments: [name] }) => name === 'slot0');
-    expect(loadsWithin(queries, () => true).laneBytes).toBe(32 * headDim * 4);
+    expect(queryBytes(seen)).toBe(32 * headDim * 4);
   });
 
   test('of MLA with many heads does both products in matrices', () => {
     const device = open();
     using cache = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
     cache.append(randomInput([1, 32, 512], random), randomInput([1, 32, 64], random));
-    const [latent, rope] = [512, 64].map((dim) => randomInput([1, 1, 32, dim], random));
+    using latent = tensorOf(device, [1, 1, 32, 512]);
+    using rope = tensorOf(device, [1, 1, 32, 64]);
     const attend = () => cache.attend(latent, rope, { scale: 0.1 }).dispose();
     attend();
+    const seen = observe(device, attend, { trace: true });
     // A threadgroup has 16 of the heads.
-    expectInMatrices(observe(device, attend), 32 * 32 * (576 + 512), 2 * 32);
+    expectInMatrices(seen, 32 * 32 * (576 + 512), 2 * 32);
+    expect(queryBytes(seen)).toBe(32 * 576 * 4);
   });
 
   test('loads a token once for each tile of queries that sees it', () => {

@@ -36,7 +36,7 @@ export function warmUp(cache, heads) {
   const { kvHeads, headDim, valueDim } = cache;
   using sample = cache.makeEmptyBatch();
   sample.append(new Float32Array(9 * kvHeads * headDim), new Float32Array(9 * kvHeads * valueDim));
-  for (const queries of [1, 2, 9]) {
+  for (const queries of [1, 2, 8, 9]) {
     sample.attend(randomInput([1, queries, heads, headDim], seeded(3))).dispose();
   }
 }

@@ -94,7 +94,7 @@ describeBackends('runs of queries', (open) => {
 
   test.each(seeds(6))('attend over pages that they share (seed %i)', (seed) => {
     const dice = diceOf(seed);
-    const { pick, roll, values } = dice;
+    const { pick, values } = dice;
     using rig = new Rig(openAny(dice));
     const planes = Array(2).fill({ dtype: 'f16', heads: 1, dim: pick(6, 8) });
     const store = (count) =>
@@ -103,17 +103,22 @@ describeBackends('runs of queries', (open) => {
         [0, 1].map(() => values(count * planes[0].dim)),
         { buffers: pick(1, 30) },
       );
-    const prefixes = [store(480), store(400)];
-    // Each run goes on from some pages of one prefix with a page of its own.
+    /** The first tokens of `front`, which are whole pages, and then `back`. */
+    const join = (front, tokens, back) => ({
+      pages: [
+        ...front.pages.slice(0, tokens / 16),
+        ...back.pages.map((page) => ({ ...page, position: page.position + tokens })),
+      ],
+      tokens: front.tokens.map((all, i) => [...all.slice(0, tokens), ...back.tokens[i]]),
+    });
+    // Two prefixes begin alike. Each run goes on from some pages of one with a page of its own.
+    const first = store(800);
+    const prefixes = [first, first, join(first, 400, store(400)), store(800)];
     const runs = Array.from({ length: 12 }, (_, row) => {
-      const [prefix, own, shared] = [pick(...prefixes), store(5), pick(25, 25, 25, 20, 1)];
-      const count = 1 + roll(2);
-      const pages = [...prefix.pages.slice(0, shared), { ...own.pages[0], position: 16 * shared }];
-      const tokens = prefix.tokens.map((all, i) => [
-        ...all.slice(0, 16 * shared),
-        ...own.tokens[i],
-      ]);
-      return { row, column: 0, count, position: 16 * shared + 5 - count, pages, tokens };
+      const shared = pick(800, 800, 800, 320, 16);
+      const kind = pick({ count: 1 }, { count: 2 }, { count: 2, parents: [-1, -1] });
+      const position = shared + 5 - kind.count;
+      return { row, column: 0, position, ...kind, ...join(pick(...prefixes), shared, store(5)) };
     });
     const heads = pick(1, 4);
     const shape = [12, 2, heads, planes[0].dim];

@@ -85,6 +85,22 @@ describeSimulated('the watchdog', (open) => {
     expect(kernels.kv_attend_matrix.peakThreadgroup.barriers).toBe(4096 / 8);
   });
 
+  test('meets no threadgroup that selects among more than 4,096 tokens', () => {
+    const device = open();
+    using cache = new MLACache(device, { kvLoraRank: 1, ropeHeadDim: 1, dsa: { headDim: 1 } });
+    const scores = Float32Array.from({ length: 13000 }, (_, i) => (i * 7919) % 13000);
+    cache.append(scores, scores, scores);
+    const one = (shape) => ({ data: Float32Array.of(1), shape });
+    const best = new Int32Array(3);
+    const { kernels } = observe(device, () => {
+      using indices = cache.selectTopK(one([1, 1, 1, 1]), one([1, 1, 1]), 3);
+      indices.readInto(best);
+    });
+    expect(Array.from(best, (position) => scores[position])).toEqual([12999, 12998, 12997]);
+    // It reads a candidate of 8 bytes twice at most, and each thread reads its task.
+    expect(kernels.kv_topk_choose.peakThreadgroup.deviceBytesRead).toBeLessThan(2 * 8 * 4096);
+  });
+
   test.each(['interactivity', 'timeout'])('is named in its %s error', (watchdogError) => {
     using device = openBackend('metal');
     const cache = new KVCache(device, { kvHeads: 1, headDim: 64 });
@@ -116,6 +132,18 @@ describeSimulated('the working set', (open) => {
     device.synchronize();
     simulator.configure({ allocatedByOthers: 0 });
     expect(cache.canStep([2048])).toBe(true);
+  });
+
+  test('keeps queued work for later when others pass it', () => {
+    const device = open();
+    using cache = cacheOn(device);
+    using token = device.tensor(tokens(1).fill(3), [1, 1, 1, 1024]);
+    cache.append(token, token);
+    using out = cache.attend(token);
+    leave(-MiB);
+    expectError(() => out.toFloat32Array(), 'ERR_OUT_OF_MEMORY', /working set/);
+    leave(MiB);
+    expect(out.toFloat32Array()).toEqual(tokens(1).fill(3));
   });
 
   test('evicts prefixes before it refuses', async () => {
