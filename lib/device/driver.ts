@@ -1,4 +1,4 @@
-import type { Range } from '../memory/page';
+import type { Extent, Range } from '../memory/page';
 import type { Backing, BlockCopy } from '../memory/pool';
 import { type ErrorCode, messageOf, MetalKVError } from '../util/errors';
 import type { Addon, HostArray, NativeHandle } from './addon';
@@ -70,8 +70,11 @@ export interface Transfer {
 
 type Direction = 'upload' | 'download';
 
-const OP = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4 };
+const OP = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4, relocate: 5 };
 const PLANES_PER_OP = 3;
+
+/** The most frequencies that `relocate` turns by, from src-native/core/ops.h. */
+export const MAX_TURNED_PAIRS = 512;
 
 /** One open native device. No other code calls the addon, and its errors end here. */
 export class Driver implements Backing {
@@ -147,6 +150,32 @@ export class Driver implements Backing {
       this.packet.add(bytes).address(source, sourceOffset).address(target, targetOffset);
     }
     this.send(this.addon.run);
+  }
+
+  /**
+   * Copies token i of `from` to token i of `to`, and turns one plane's heads by `by` positions. A
+   * target may be the source of the same or an earlier token, but not of a later one.
+   */
+  relocate(
+    planes: readonly Plane[],
+    from: readonly Extent[],
+    to: readonly Extent[],
+    turn?: { plane: number; rope: Rotary; by: number },
+  ): void {
+    if (from.length === 0 && to.length === 0) return;
+    for (let first = 0; first < planes.length; first += PLANES_PER_OP) {
+      const some = planes.slice(first, first + PLANES_PER_OP);
+      const packet = this.packet.add(OP.relocate).add(some.length);
+      for (const plane of some) packet.plane(plane);
+      for (const extents of [from, to]) {
+        packet.segments([{ row: 0, column: 0, extents }], first, some.length, false);
+      }
+      if (turn && turn.plane >= first && turn.plane < first + some.length) {
+        packet.add(1).add(turn.plane - first);
+        packet.rope(turn.rope).add(turn.by);
+      } else packet.add(0);
+      this.send(this.addon.run);
+    }
   }
 
   attend(attention: Attention, view: View): void {

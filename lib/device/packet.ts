@@ -83,8 +83,11 @@ export class Packet {
   }
 
   optionalRope(rope: Rotary | undefined): this {
-    if (!rope) return this.add(0);
-    this.add(1).add(+rope.interleaved).add(rope.offset).add(rope.frequencies.length);
+    return rope ? this.add(1).rope(rope) : this.add(0);
+  }
+
+  rope(rope: Rotary): this {
+    this.add(+rope.interleaved).add(rope.offset).add(rope.frequencies.length);
     for (const frequency of rope.frequencies) this.add(frequency);
     return this;
   }

@@ -121,6 +121,29 @@ struct TileKernels {
                     float factor, float* target, size_t targetStride);
 };
 
+// How RoPE turns the first `count` values of a run: each becomes itself * cosine + partner * sine.
+// If they are interleaved, partners are neighbours. If not, the partners are the next `count`
+// values, which turn too, with the opposite sines.
+struct TurnFactors {
+  const float* cosines;  // both are readable up to a whole vector
+  const float* sines;
+  size_t count;
+  bool interleaved;
+};
+
+// All work in place.
+struct RotationKernels {
+  // The Hadamard rotation of whole blocks of 32, 64, 128 or 256 values.
+  void (*rotate)(float* values, size_t count, uint32_t block);
+
+  // NaN and tiny values become +0, and the rest are clamped to the limit. Whole vectors only.
+  void (*clean)(float* values, size_t count, float limit);
+
+  // By float type. Turns a run of values in each of `heads` heads, which are `stride` bytes apart.
+  using Turn = void (*)(const TurnFactors& factors, std::byte* values, size_t heads, size_t stride);
+  std::array<Turn, 3> turn;
+};
+
 struct Kernels {
   using Convert = void (*)(const std::byte* source, std::byte* target, uint64_t count);
 
@@ -134,6 +157,8 @@ struct Kernels {
   using Widen = void (*)(std::span<const std::byte* const> tokens, size_t offset, size_t count,
                          float* target, size_t stride);
   std::array<Widen, 3> widen;
+
+  RotationKernels rotation;
 
   // `count` is a multiple of the format's group size.
   void (*quantize)(const Format& format, const float* values, uint32_t count, std::byte* codes,

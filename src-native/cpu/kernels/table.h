@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/band.h"
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/rotate.h"
 #include "cpu/kernels/tile.h"
 
 namespace metalkv::cpu {
@@ -32,6 +33,7 @@ constexpr Kernels kKernels = {
          nullptr},
     }},
     .widen = {widen<Isa, DType::F32>, widen<Isa, DType::F16>, widen<Isa, DType::BF16>},
+    .rotation = kRotationKernels<Isa>,
     .quantize = quantize<Isa>,
     .dequantize = dequantize<Isa>,
     .softcap = softcap<Isa>,
