@@ -8,11 +8,19 @@
 
 export type { AppendInput } from './caches/append';
 export type { Fetched, FetchOptions } from './caches/fetch';
-export type { Cache, InitializeOptions, PrefillOptions } from './caches/cache';
+export type { AnyCache } from './caches/any-cache';
+export type { AttendOptions } from './caches/attend';
+export {
+  Cache,
+  type CacheKind,
+  type DiscardOptions,
+  type InitializeOptions,
+  type PrefillOptions,
+  type RopeOption,
+} from './caches/cache';
 export type { WarmUpOptions } from './caches/warm-up';
 export { HiddenCache, type HiddenTensors } from './caches/hidden-cache';
 export {
-  type AttendOptions,
   KVCache,
   type KVTensors,
   type PageTableEntry,

@@ -7,6 +7,7 @@ import type { Layer } from '../sequence/layer';
 import { transact } from '../sequence/placement';
 import { forecast, planAppend } from '../sequence/write';
 import { expected } from '../util/errors';
+import { stackOf } from './cache';
 import { checkFetch, type Fetched, planFetch } from './fetch';
 import { type LayerCache, layerOf } from './layer-cache';
 
@@ -54,8 +55,10 @@ export function append(cache: LayerCache, inputs: readonly unknown[], stray: unk
     throw expected('the last argument of append()', what, stray);
   }
   const tensors = appendable(cache, inputs);
-  const layer = layerOf(cache);
-  transact(layer, (tx) => planAppend(layer, layer.planRows(tensors[0].rows, tx), tensors, tx));
+  const { layers } = stackOf(cache);
+  transact(layers, (tx) => {
+    for (const layer of layers) planAppend(layer, layer.planRows(tensors[0].rows, tx), tensors, tx);
+  });
 }
 
 /** @internal The fetch is planned against a forecast, so that its failure undoes the append. */
@@ -66,12 +69,15 @@ export function appendAndFetch<Tensors>(
 ): Fetched<Tensors> {
   const request = checkFetch(cache, options);
   const tensors = appendable(cache, inputs);
-  const layer = layerOf(cache);
+  const { layers } = stackOf(cache);
   const { columns } = tensors[0];
-  return transact(layer, (tx) => {
-    const rows = layer.planRows(tensors[0].rows, tx);
-    planAppend(layer, rows, tensors, tx);
+  return transact(layers, (tx) => {
+    const sources = layers.map((layer) => {
+      const rows = layer.planRows(tensors[0].rows, tx);
+      planAppend(layer, rows, tensors, tx);
+      return { layer, rows, counters: forecast(layer, rows, columns) };
+    });
     const queries = request.queries ?? (columns || undefined);
-    return planFetch(layer, rows, forecast(layer, rows, columns), { ...request, queries }, tx);
+    return planFetch(sources, { ...request, queries }, tx);
   });
 }

@@ -21,6 +21,15 @@ export function checkRows(keep: readonly number[], batchSize: number): void {
   if (new Set(keep).size < keep.length) throw expected('keep', 'rows that do not repeat', keep);
 }
 
+/** The index of `row`, or else those of all rows. Each has to hold the positions before `end`. */
+export function rowsReaching(end: number, lengths: readonly number[], row: unknown): number[] {
+  const rows = row === undefined ? [...lengths.keys()] : [check.index('row', row, lengths.length)];
+  const short = rows.find((index) => lengths[index] < end);
+  if (short === undefined && (rows.length > 0 || end === 0)) return rows;
+  const what = `at most ${lengths[short ?? 0] ?? 0}, the length of row ${short ?? 0},`;
+  throw expected('end', what, end, 'ERR_OUT_OF_RANGE');
+}
+
 /** For each row, the columns that are its tokens. */
 export function checkPrefill(options: unknown): Range[] {
   const given = check.options('options', options, ['lengths', 'leftPadding']);

@@ -1,9 +1,12 @@
 import type { Device } from '../device/device';
 import { MAX_POSITION } from '../device/dtype';
 import { assertLive, Handle, LIFETIME, type Lifetime } from '../device/handle';
+import type { Rotary } from '../device/packet';
+import type { Rope } from '../models/rope';
 import { bytesPerToken, projectedBytes } from '../models/sizes';
 import { type ActivityKind, FORWARD, IDLE, OPEN_ENDED } from '../sequence/activity';
-import { MAX_BATCH } from '../sequence/layer';
+import { discard } from '../sequence/discard';
+import { type Layer, MAX_BATCH } from '../sequence/layer';
 import { restoreChain, restoreWhole } from '../sequence/restore';
 import { exclusiveBytes, needOf } from '../sequence/room';
 import type { Row } from '../sequence/row';
@@ -12,7 +15,7 @@ import type { Stack } from '../sequence/stack';
 import { assertSteppable, OpenStep } from '../sequence/step';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import { checkOffsets, checkPrefill, checkRows, perRow } from './arguments';
+import { checkOffsets, checkPrefill, checkRows, perRow, rowsReaching } from './arguments';
 import { canUndoTo, rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
 import { Step, type StepOptions } from './step';
@@ -21,7 +24,7 @@ import { warmUp, type WarmUpOptions } from './warm-up';
 
 /** The options of `Cache.initialize`. */
 export interface InitializeOptions {
-  /** The longest append that a ring reserves pages for. Default: its window, up to 512. */
+  /** The longest append that a window or exact tokens reserve pages for. Default 512, or a shorter window. */
   maxChunk?: number;
 }
 
@@ -33,9 +36,28 @@ export interface PrefillOptions {
   leftPadding?: readonly number[];
 }
 
+/** The options of `Cache.discard`. */
+export interface DiscardOptions {
+  /**
+   * How RoPE has turned the keys, or `null` if it has not. A model also takes a list, with an entry
+   * for each of its layers. `ropeFromConfig` gives it for a model's `config.json`.
+   */
+  rope: RopeOption;
+  /** The one row to shift. Default: every row. */
+  row?: number;
+}
+
+/** A `Rope`, `null` for none, or for a model a list of these. */
+export type RopeOption = Rope | null | readonly RopeOption[];
+
+/** What `Cache.kind` can be. */
+export type CacheKind = 'kv' | 'mla' | 'hidden' | 'recurrent' | 'model';
+
 const STACK = Symbol('stack');
 /** @internal */
 export const SPAWN = Symbol('spawn');
+/** @internal */
+export const ROPES = Symbol('ropes');
 
 /** Emptying a cache ends all that it is in the middle of, but for a restore, which locks it. */
 const UNLOCKED = [...FORWARD, 'write'] as const;
@@ -61,8 +83,14 @@ export abstract class Cache extends Handle {
     return this.#stack;
   }
 
+  /** Which class it is. Testing it narrows the type of an `AnyCache`. */
+  abstract get kind(): CacheKind;
+
   /** Names the kind of cache, such as `kv:full` or `kv:mla:target:dsa`. */
   abstract signature(): string;
+
+  /** @internal Checks the `rope` of a `discard`, and gives each layer that has one its own. */
+  abstract [ROPES](name: string, given: unknown): [Layer, Rotary][];
 
   /** @internal A cache made with the same options. */
   abstract [SPAWN](): this;
@@ -141,8 +169,7 @@ export abstract class Cache extends Handle {
 
   /** Drops all rows and memory, which leaves the cache as new. */
   clear(): void {
-    this.#ready('clear', UNLOCKED);
-    for (const layer of this.#stack.layers) layer.release();
+    this.#ready('clear', UNLOCKED).release();
   }
 
   /** Whether `rewind` would succeed. */
@@ -172,6 +199,26 @@ export abstract class Cache extends Handle {
         ? 'the window or state at that position is no longer held'
         : 'a row is shorter than that';
     throw new MetalKVError('ERR_OUT_OF_RANGE', `Cannot trim ${count} tokens: ${why}`);
+  }
+
+  /**
+   * Makes room in a chat that has outgrown its context. Drops the positions `[start, end)`, moves the
+   * later tokens down, and turns their keys to their new positions. Forks, snapshots and prefixes that
+   * share the pages keep their own tokens. A `PrefixCache` never stores what was moved.
+   *
+   * @example
+   * ```ts
+   * const rope = model.layers.map((_, i) => ropeFromConfig(config, i));
+   * model.discard(systemTokens, systemTokens + 1024, { rope });
+   * ```
+   */
+  discard(start: number, end: number, options: DiscardOptions): void {
+    const given = check.options('options', options, ['rope', 'row']);
+    const gap = { start: check.integer('start', start), end: check.integer('end', end, start) };
+    const ropes = new Map(this[ROPES]('rope', given.rope));
+    const { layers } = this.#aligned('discard tokens');
+    const rows = rowsReaching(gap.end, this.rowOffsets, given.row);
+    if (gap.start < gap.end) discard(layers, rows, gap, ropes);
   }
 
   /** An independent cache with the same rows and bound. Pages are shared until one side writes. */

@@ -3,6 +3,7 @@
 import { FLOAT_TYPES, type FloatType, isQuantized, LAYOUTS, type Layout } from '../device/dtype';
 import { checkOutput, denseOf, operandOf } from '../device/input';
 import { owning, type OwnsTensors, Tensor } from '../device/tensor';
+import { countPositions, type Range } from '../memory/page';
 import type { Transaction } from '../memory/transaction';
 import { FORWARD } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
@@ -62,14 +63,20 @@ export function checkFetch(cache: LayerCache, options: unknown): FetchRequest {
   return request;
 }
 
-/** @internal Copies out `rows`, whose counters at the commit will be `counters`. */
+/** @internal Rows of a layer, and the counters that they will have at the commit. */
+export interface FetchSource {
+  layer: Layer;
+  rows: readonly Row[];
+  counters: LayerCounters;
+}
+
+/** @internal Copies out the first source. Exact copies, which follow it, replace its last columns. */
 export function planFetch<Tensors>(
-  layer: Layer,
-  rows: readonly Row[],
-  counters: LayerCounters,
+  [source, ...copies]: readonly FetchSource[],
   request: FetchRequest,
   tx: Transaction,
 ): Fetched<Tensors> {
+  const { layer, rows, counters } = source;
   const { context } = layer;
   const { planes, hasHeads, absent = [] } = layer.spec;
   const { layout, out } = request;
@@ -90,7 +97,13 @@ export function planFetch<Tensors>(
     const dtypes = request.dtype ? [request.dtype] : FLOAT_TYPES;
     return checkOutput(context, `out.${name}`, out[i], shape, dtypes);
   });
-  if (columns.width > 0) tx.onCommit(() => copyOut(layer, rows, columns, tensors, layout));
+  tx.onCommit(() => copyOut(source, columns, tensors, layout));
+  for (const copy of copies) {
+    const exact = columnsOf(copy.counters, request.queries, request.start);
+    const ranges = exact.ranges.map(([range], row) => overlapOf(range, columns.ranges[row].at(-1)));
+    const leftPad = rows.map(() => 0);
+    tx.onCommit(() => copyOut(copy, { ranges, width: columns.width, leftPad }, tensors, layout));
+  }
 
   const result = Object.fromEntries<unknown>([
     ...planes.map(({ name }, i) => [name, tensors[i]] as const),
@@ -100,19 +113,27 @@ export function planFetch<Tensors>(
   return owning(result, made) as Fetched<Tensors>;
 }
 
+/** Of two ranges that end together. */
+function overlapOf(a: Range | undefined, b: Range | undefined): Range[] {
+  return a && b ? [a.start > b.start ? a : b] : [];
+}
+
+/** Each row's ranges go to its last columns, and zeros to its first `leftPad`. */
 function copyOut(
-  { context, spec: { planes } }: Layer,
-  rows: readonly Row[],
-  { ranges, leftPad }: Columns,
+  { layer, rows }: FetchSource,
+  { ranges, width, leftPad }: Columns,
   out: Tensor[],
   layout: Layout,
 ): void {
+  if (width === 0) return;
+  const { context } = layer;
+  const { planes } = layer.spec;
   const tensors = planes.map(({ name, heads }, i) =>
     denseOf(operandOf(context, name, { data: out[i], layout }), { heads }),
   );
   const extents = rows.map((row, index) => ({
     row: index,
-    column: leftPad[index],
+    column: width - countPositions(ranges[index]),
     extents: ranges[index].flatMap(({ start, end }) => row.extentsIn(start, end)),
   }));
   context.driver.fetch({ planes, tensors, rows: extents }, leftPad);

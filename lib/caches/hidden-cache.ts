@@ -36,6 +36,11 @@ export class HiddenCache extends TokenCache<HiddenTensors> {
     super(device, describeHidden(options));
   }
 
+  /** Always `'hidden'`. */
+  get kind(): 'hidden' {
+    return 'hidden';
+  }
+
   /** Adds `[batch, tokens, width]` to every row. */
   append(hidden: AppendInput): void;
   append(hidden: AppendInput, stray?: unknown): void {

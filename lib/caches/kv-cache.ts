@@ -1,30 +1,23 @@
-import { types } from 'node:util';
 import { DeviceBuffer } from '../device/buffer';
 import { contextOf, type Device } from '../device/device';
 import { bytesOf, type FloatType, type Plane, type StorageType } from '../device/dtype';
-import { assertLive } from '../device/handle';
-import {
-  checkTensor,
-  denseOf,
-  flatDenseOf,
-  type Input,
-  type Operand,
-  operandOf,
-} from '../device/input';
+import { checkTensor, type Input } from '../device/input';
 import type { Dense } from '../device/packet';
 import { BLOCK, type Tensor } from '../device/tensor';
-import type { Extent, Range } from '../memory/page';
+import { countPositions, type Extent, type Range } from '../memory/page';
 import type { Block } from '../memory/slab';
 import { describeKV, type KVCacheOptions } from '../models/kv';
 import { FORWARD } from '../sequence/activity';
-import { beginWrite, commitWrite, locatable, store } from '../sequence/engine';
+import { beginWrite, commitWrite, locatable, planStore } from '../sequence/engine';
+import type { Layer } from '../sequence/layer';
 import type { Row } from '../sequence/row';
 import * as check from '../util/check';
-import { expected } from '../util/errors';
+import { expected, MetalKVError } from '../util/errors';
 import { append, appendAndFetch, type AppendInput } from './append';
+import { attend, type AttendOptions } from './attend';
+import { stackOf } from './cache';
 import type { Fetched, FetchOptions } from './fetch';
 import { layerOf } from './layer-cache';
-import { checkResultType, queriesOf, runQuery, sizesOfQueries } from './query';
 import { TokenCache } from './token-cache';
 
 /** What a `KVCache` fetches. */
@@ -33,20 +26,6 @@ export interface KVTensors {
   keys: Tensor;
   /** `[batch, width, kvHeads, valueDim]` */
   values: Tensor;
-}
-
-/** The options of `KVCache.attend`. */
-export interface AttendOptions {
-  /** Multiplies each dot product. Default: 1 / sqrt(headDim). */
-  scale?: number;
-  /** Turns each logit x into softcap * tanh(x / softcap). */
-  softcap?: number;
-  /** An f32 logit for each query head, which joins its softmax with a value of zero. */
-  sinkLogits?: Input | Float32Array | readonly number[];
-  /** The type of the result, which is rounded once. Default `'f32'`. */
-  dtype?: FloatType;
-  /** A tensor of the result's shape and type to fill, in place of a new one. */
-  out?: Tensor;
 }
 
 /** One token for `KVCache.store`. */
@@ -83,10 +62,8 @@ export interface PageTableEntry extends TokenLocation {
   count: number;
 }
 
-const ATTEND_OPTIONS = ['scale', 'softcap', 'sinkLogits', 'dtype', 'out'] as const;
-
 /**
- * The keys and values of one attention layer: full, or a sliding window with sinks.
+ * The keys and values of one attention layer: full, a sliding window with sinks, or chunks.
  *
  * @example
  * ```ts
@@ -110,10 +87,16 @@ export class KVCache extends TokenCache<KVTensors> {
   declare readonly groupSize: number;
   /** How those scales and biases are stored. */
   declare readonly scaleDtype: FloatType;
+  /** Whether heads are multiplied by a Hadamard matrix before they are quantized. */
+  declare readonly rotate: boolean;
+  /** How many of its last positions a query sees unquantized. */
+  declare readonly exactTokens: number;
   /** How many positions a query sees, if not all. */
   declare readonly window: number | undefined;
   /** The first positions, which every query sees. */
   declare readonly sinks: number;
+  /** The size of the chunk that a query sees, if attention is chunked. */
+  declare readonly chunkSize: number | undefined;
   /** How far a window can always rewind after a write. */
   declare readonly rewindSlack: number;
   /** The most tokens that a row may have, if the constructor set that. */
@@ -127,9 +110,14 @@ export class KVCache extends TokenCache<KVTensors> {
     super(device, describeKV(options));
   }
 
-  /** How many positions the latest token sees: the offset, capped at sinks + window. */
+  /** Always `'kv'`. */
+  get kind(): 'kv' {
+    return 'kv';
+  }
+
+  /** How many positions the latest token sees: all, its sinks and window, or those of its chunk. */
   get effectiveLength(): number {
-    return Math.min(this.offset, this.sinks + (this.window ?? Infinity));
+    return countPositions(layerOf(this).spec.retention.neededAt(this.offset));
   }
 
   /**
@@ -156,36 +144,7 @@ export class KVCache extends TokenCache<KVTensors> {
    * the queries are `[1, step.tokens, queryHeads, headDim]`, and may be a bare `Float32Array`.
    */
   attend(queries: Input | Float32Array, options?: AttendOptions): Tensor {
-    const layer = layerOf(this);
-    const { context } = layer;
-    const { kvHeads, headDim, window, sinks } = this;
-    const given = check.options('options', options, ATTEND_OPTIONS);
-    const scale = given.scale === undefined ? headDim ** -0.5 : check.finite('scale', given.scale);
-    const softcap = given.softcap === undefined ? 0 : check.finite('softcap', given.softcap);
-    if (given.softcap !== undefined && softcap < 1e-30)
-      throw expected('softcap', 'a positive number', softcap);
-    const dtype = checkResultType(given.dtype);
-    const operand = queriesOf(layer, 'queries', queries, headDim);
-    const logits = given.sinkLogits === undefined ? undefined : this.#sinkLogits(given.sinkLogits);
-    assertLive(this);
-    const dense = denseOf(operand, sizesOfQueries(layer, headDim));
-    if (dense.heads % kvHeads !== 0) {
-      const what = `a multiple of kvHeads, ${kvHeads},`;
-      throw expected('the heads of queries', what, dense.heads, 'ERR_SHAPE_MISMATCH');
-    }
-    return runQuery(layer, {
-      inputs: [dense, logits && flatDenseOf(logits, [dense.heads], 1)],
-      heads: dense.heads,
-      dim: this.valueDim,
-      dtype,
-      out: given.out,
-      run(inputs, out, view) {
-        const { planes } = layer.spec;
-        const [queries, sinkLogits] = [[inputs[0] as Dense], inputs[1]];
-        const attention = { planes, queries, out, scale, softcap, window, sinks, sinkLogits };
-        context.driver.attend(attention, view);
-      },
-    });
+    return attend(this, queries, options);
   }
 
   /**
@@ -204,7 +163,8 @@ export class KVCache extends TokenCache<KVTensors> {
     ];
     const index = check.index('row', given.row ?? 0, layer.rows.length || 1);
     const { oldest = 0, length = 0 } = layer.rows.at(index) ?? {};
-    store(layer, index, this.#heldPosition(given.position, oldest, length + 1), tensors);
+    const position = this.#heldPosition(given.position, oldest, length + 1);
+    stackOf(this).change((each, tx) => planStore(each, index, position, tensors, tx));
   }
 
   /** Where a token lies, for an engine's own kernels. To write there, call `beginWrite` first. */
@@ -230,8 +190,9 @@ export class KVCache extends TokenCache<KVTensors> {
   /** Makes the next `tokens` positions of every row private and locatable, for an engine to write. */
   beginWrite(tokens: number): void {
     check.integer('tokens', tokens, 1);
-    layerOf(this).assertCan('begin a write', ['round']);
-    beginWrite(layerOf(this), tokens);
+    const layer = this.#forEngine();
+    layer.assertCan('begin a write', ['round']);
+    beginWrite(layer, tokens);
   }
 
   /**
@@ -239,18 +200,15 @@ export class KVCache extends TokenCache<KVTensors> {
    * step, whose positions are locatable from its start, it takes the place of `append`.
    */
   commitWrite(): void {
-    commitWrite(layerOf(this));
+    commitWrite(this.#forEngine());
   }
 
-  #sinkLogits(given: unknown): Operand {
-    const bare = Array.isArray(given) || types.isFloat32Array(given);
-    const operand = operandOf(
-      layerOf(this).context,
-      'sinkLogits',
-      bare ? { data: given, shape: [given.length] } : given,
-    );
-    check.oneOf('the dtype of sinkLogits', operand.dtype, ['f32']);
-    return operand;
+  /** Its layer, if that holds tokens as an engine's own kernels would read and write them. */
+  #forEngine(): Layer {
+    const [layer, exact] = stackOf(this).layers;
+    if (!exact && !layer.spec.planes.some(({ rotated }) => rotated)) return layer;
+    const message = "An engine's own kernels cannot use a cache with rotate or exactTokens";
+    throw new MetalKVError('ERR_UNSUPPORTED', `${message}; use append(), store() and attend()`);
   }
 
   #tokenIn(name: string, value: unknown, byteOffset: unknown, { heads, dim }: Plane): Dense {
@@ -288,7 +246,7 @@ export class KVCache extends TokenCache<KVTensors> {
 
   /** A row, and the positions past its sinks that can be located. */
   #locatable(row: number): [Row, Range] {
-    const layer = layerOf(this);
+    const layer = this.#forEngine();
     layer.assertCan('locate', [...FORWARD, 'write']);
     const index = check.index('row', row, layer.rows.length);
     return [layer.rows[index], locatable(layer, index)];

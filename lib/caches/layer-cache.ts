@@ -1,10 +1,12 @@
 import { contextOf, type Device } from '../device/device';
 import { Lifetime } from '../device/handle';
-import { checkWidths, type Description } from '../models/description';
+import type { Rotary } from '../device/packet';
+import { checkWidths, type Description, specsOf } from '../models/description';
 import { Layer } from '../sequence/layer';
 import { geometryOf } from '../sequence/spec';
 import { Stack } from '../sequence/stack';
-import { Cache, SPAWN, stackOf } from './cache';
+import { Cache, ROPES, SPAWN, stackOf } from './cache';
+import { checkShift } from './rope';
 
 /** @internal */
 export const DESCRIPTION = Symbol('description');
@@ -15,13 +17,13 @@ export abstract class LayerCache extends Cache {
 
   /** @internal */
   constructor(device: Device, description: Description) {
-    const { spec, options } = description;
-    checkWidths(spec);
-    const layer = new Layer(contextOf(device), spec);
-    const stack = new Stack([layer], geometryOf(spec));
-    super(device, stack, new Lifetime(layer.context, 'cache', layer));
+    checkWidths(description.spec);
+    const specs = specsOf(description);
+    const layers = specs.map((spec) => new Layer(contextOf(device), spec));
+    const stack = new Stack(layers, specs.map(geometryOf).join(' and '));
+    super(device, stack, new Lifetime(stack.context, 'cache', stack));
     this.#description = description;
-    Object.defineProperties(this, readOnly(options));
+    Object.defineProperties(this, readOnly(description.options));
   }
 
   /** @internal */
@@ -35,13 +37,19 @@ export abstract class LayerCache extends Cache {
   }
 
   /** @internal */
+  [ROPES](name: string, given: unknown): [Layer, Rotary][] {
+    const rope = checkShift(name, given, this.#description.spec);
+    return rope ? stackOf(this).layers.map((layer) => [layer, rope]) : [];
+  }
+
+  /** @internal */
   [SPAWN](): this {
     const Kind = this.constructor as new (device: Device, options: object) => this;
     return new Kind(this.device, this.#description.options);
   }
 }
 
-/** @internal The one layer of a cache. Throws if it, or its device, can no longer be used. */
+/** @internal The layer that has all of a cache's tokens. Throws if it, or its device, can no longer be used. */
 export function layerOf(cache: LayerCache): Layer {
   return stackOf(cache).layers[0];
 }

@@ -70,6 +70,11 @@ export class MLACache extends TokenCache<MLATensors> {
     super(device, describeMLA(options));
   }
 
+  /** Always `'mla'`. */
+  get kind(): 'mla' {
+    return 'mla';
+  }
+
   /** The `byteLength` of `batch` rows of `tokens` each. It needs no device. */
   static projectedByteLength(geometry: MLACacheOptions, batch: number, tokens: number): number {
     const { spec } = geometry instanceof MLACache ? geometry[DESCRIPTION] : describeMLA(geometry);

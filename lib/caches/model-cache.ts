@@ -4,7 +4,7 @@ import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../mod
 import { Stack } from '../sequence/stack';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import { Cache, checkCache, SPAWN, stackOf } from './cache';
+import { Cache, checkCache, ROPES, SPAWN, stackOf } from './cache';
 import { KVCache } from './kv-cache';
 import { MLACache } from './mla-cache';
 import { RecurrentCache } from './recurrent-cache';
@@ -81,6 +81,11 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     }
   }
 
+  /** Always `'model'`. */
+  get kind(): 'model' {
+    return 'model';
+  }
+
   /** `model(…)` around its layers' signatures. */
   signature(): string {
     return `model(${this.layers.map((layer) => layer.signature()).join(',')})`;
@@ -93,9 +98,23 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
   }
 
   /** @internal */
+  [ROPES](name: string, given: unknown): ReturnType<Cache[typeof ROPES]> {
+    const { layers } = this;
+    if (!Array.isArray(given)) return layers.flatMap((layer) => layer[ROPES](name, given));
+    const ropes = perLayer(name, given as unknown[], layers.length);
+    return layers.flatMap((layer, i) => layer[ROPES](`${name}[${i}]`, ropes[i]));
+  }
+
+  /** @internal */
   [SPAWN](): this {
     return new ModelCache(this.layers.map((layer) => layer[SPAWN]())) as this;
   }
+}
+
+function perLayer<T>(name: string, list: T[], count: number): T[] {
+  if (list.length === count) return list;
+  const what = `${count}, one for each layer,`;
+  throw expected(`the length of ${name}`, what, list.length, 'ERR_SHAPE_MISMATCH');
 }
 
 function cacheFor(device: Device, plan: LayerPlan): KVCache | MLACache | RecurrentCache {

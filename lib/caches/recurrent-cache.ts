@@ -55,6 +55,11 @@ export class RecurrentCache extends LayerCache {
     super(device, describeRecurrent(options));
   }
 
+  /** Always `'recurrent'`. */
+  get kind(): 'recurrent' {
+    return 'recurrent';
+  }
+
   /**
    * Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. In a step
    * they are each row's after its own tokens, and `tokens` may be left out.

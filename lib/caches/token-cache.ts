@@ -2,6 +2,7 @@ import { Transaction } from '../memory/transaction';
 import { FORWARD } from '../sequence/activity';
 import { type Mask, maskOf } from '../sequence/view';
 import * as check from '../util/check';
+import { stackOf } from './cache';
 import { checkFetch, type Fetched, type FetchOptions, planFetch } from './fetch';
 import { LayerCache, layerOf } from './layer-cache';
 
@@ -19,19 +20,22 @@ export abstract class TokenCache<Tensors> extends LayerCache {
    */
   fetch(options?: FetchOptions<Tensors>): Fetched<Tensors> {
     const request = checkFetch(this, options);
-    const layer = layerOf(this);
-    return Transaction.run((tx) => planFetch(layer, layer.rows, layer, request, tx));
+    const sources = stackOf(this).layers.map((layer) => ({
+      layer,
+      rows: layer.rows,
+      counters: layer,
+    }));
+    return Transaction.run((tx) => planFetch(sources, request, tx));
   }
 
   /** Like `fetch`, for one row and without padding. */
   fetchRow(row: number, options?: FetchOptions<Tensors>): Fetched<Tensors> {
     const request = checkFetch(this, options);
-    const layer = layerOf(this);
-    const { spec, activity, rows } = layer;
-    const only = [rows[check.index('row', row, rows.length)]];
-    return Transaction.run((tx) =>
-      planFetch(layer, only, { spec, activity, rows: only }, request, tx),
-    );
+    const sources = stackOf(this).layers.map((layer) => {
+      const rows = [layer.rows[check.index('row', row, layer.rows.length)]];
+      return { layer, rows, counters: { spec: layer.spec, activity: layer.activity, rows } };
+    });
+    return Transaction.run((tx) => planFetch(sources, request, tx));
   }
 
   /**
@@ -44,6 +48,6 @@ export abstract class TokenCache<Tensors> extends LayerCache {
     const limit = window === undefined ? Infinity : check.integer('window', window, 1);
     const layer = layerOf(this);
     layer.assertCan('make a mask', FORWARD);
-    return maskOf(layer, queries, Math.min(limit, layer.spec.retention.window));
+    return maskOf(layer, queries, limit);
   }
 }

@@ -15,7 +15,7 @@ export async function warmUp({ context, layers }: Stack, options: unknown): Prom
   const queryHeads = check.integer('queryHeads', given.queryHeads, 1, 2 ** 16);
   const specs = layers
     .map(({ spec }) => spec)
-    .filter(({ signature }) => /^kv:(full|sliding|mla)/.test(signature));
+    .filter(({ signature }) => /^(kv:(full|sliding|chunked|mla)|exact)/.test(signature));
   for (const { planes } of specs) {
     if (queryHeads % planes[0].heads === 0) continue;
     const what = `a multiple of the ${planes[0].heads} KV heads`;

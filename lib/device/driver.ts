@@ -1,9 +1,9 @@
-import type { Extent, Range } from '../memory/page';
+import type { ByteRange, Extent, Range } from '../memory/page';
 import type { Backing, BlockCopy } from '../memory/pool';
 import { type ErrorCode, messageOf, MetalKVError } from '../util/errors';
 import type { Addon, HostArray, NativeHandle } from './addon';
 import { type Plane, type TensorType, TYPE_CODES } from './dtype';
-import { type ByteRange, type Dense, Packet, type Rotary, type RowExtents } from './packet';
+import { type Dense, Packet, type Rotary, type RowExtents } from './packet';
 
 /** Tensors that fill a row's planes or are filled from them: one tensor for each plane. */
 export interface Move {

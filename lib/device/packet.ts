@@ -1,6 +1,6 @@
 // Writes the lists of numbers that src-native/binding/decode.cc reads: one packet an operation.
 
-import type { Extent } from '../memory/page';
+import type { ByteRange, Extent } from '../memory/page';
 import type { Block } from '../memory/slab';
 import type { HostArray } from './addon';
 import { type Layout, type Plane, type TensorType, TYPE_CODES } from './dtype';
@@ -30,13 +30,6 @@ export interface Rotary {
   readonly frequencies: readonly number[];
   readonly interleaved: boolean;
   readonly offset: number;
-}
-
-/** Bytes of a block. */
-export interface ByteRange {
-  readonly block: Block;
-  readonly offset: number;
-  readonly bytes: number;
 }
 
 const HOST_BUFFER = -1;

@@ -67,6 +67,13 @@ export interface LayerContents extends Blueprint, Description {
   /** The most tokens that a row may have, if there is a bound. */
   readonly bound?: number;
   readonly fills: readonly Fill[];
+  /** Those of its exact copies, if it has any. */
+  readonly exactFills?: readonly Fill[];
+}
+
+/** One layer of a `Stack`: that of the leaf `number`, or its exact copies. */
+export interface StoredLayer extends Pick<LayerContents, 'spec' | 'bound' | 'fills'> {
+  readonly number: number;
 }
 
 export interface Contents {
@@ -111,6 +118,15 @@ export function leavesOf<Leaf>(tree: Tree<Leaf>): Leaf[] {
   return Array.isArray(tree) ? tree.flatMap((node) => leavesOf(node)) : [tree];
 }
 
+/** In the order of a `Stack`, by which ranges name their layers. */
+export function storedLayersOf(tree: Tree<LayerContents>): StoredLayer[] {
+  const own = leavesOf(tree).map((leaf, number) => ({ ...leaf, number }));
+  const copies = own.flatMap(({ exact, exactFills = [], bound, number }) =>
+    exact ? [{ spec: exact, fills: exactFills, bound, number }] : [],
+  );
+  return [...own, ...copies];
+}
+
 export function checkDepth(depth: number): void {
   if (depth < MAX_DEPTH) return;
   throw expected('nested models', `at most ${MAX_DEPTH} levels`, depth + 1, 'ERR_OUT_OF_RANGE');
@@ -128,14 +144,14 @@ export function checkLayerCount(count: number): void {
 }
 
 /** Every range that there is to read, layer by layer. */
-function heldRanges(layers: readonly LayerContents[]): PlaneRange[] {
+function heldRanges(layers: readonly StoredLayer[]): PlaneRange[] {
   return layers.flatMap(({ spec, fills }, layer) => {
     const held = fills.map((fill) => heldBy(spec, fill));
     return planeRangesOf(spec, layer, held);
   });
 }
 
-function heldBytes(layers: readonly LayerContents[]): number {
+function heldBytes(layers: readonly StoredLayer[]): number {
   return heldRanges(layers).reduce((sum, range) => sum + bytesOfRange(range), 0);
 }
 
@@ -168,7 +184,7 @@ export function watched(contents: Contents, { signal, onProgress, file }: Watch)
       await contents.read(ranges, target);
       await file?.requireUnchanged();
       if (!onProgress) return;
-      total ??= heldBytes(leavesOf(contents.layers));
+      total ??= heldBytes(storedLayersOf(contents.layers));
       // mlx-lm's files have some tokens twice.
       onProgress(Math.min(1, (done += target.length) / total));
     },
@@ -183,15 +199,21 @@ export async function withContentsOf(
   const stack = stackOf(cache);
   const { context } = stack;
   stack.assertAligned('save');
-  checkLayerCount(stack.layers.length);
+  const tree = treeOf(cache);
+  checkLayerCount(leavesOf(tree).length);
   checkRowCount(stack.layers.flatMap(({ spec }) => spec.planes).length, cache.batchSize);
-  const layers = mapTree(treeOf(cache), (leaf): LayerContents => {
-    const { bound, rows } = layerOf(leaf);
+  const shifts = stack.layers[0].rows.map((_, row) => stack.shiftedFrom(row));
+  const layers = mapTree(tree, (leaf): LayerContents => {
+    const { bound } = layerOf(leaf);
+    const [fills, exactFills] = stackOf(leaf).layers.map(({ rows }) =>
+      rows.map(({ length, oldest }, row) => ({ length, oldest, shiftedFrom: shifts[row] })),
+    );
     return {
       kind: kindOf(leaf),
       ...leaf[DESCRIPTION],
       bound: bound === Infinity ? undefined : bound,
-      fills: rows.map(({ length, oldest }) => ({ length, oldest })),
+      fills,
+      exactFills,
     };
   });
   const images = stack.captureHeld();
@@ -212,7 +234,7 @@ export async function cacheOf(device: Device, contents: Contents): Promise<Cache
     await contents.read(ranges, target);
     return target;
   };
-  const leaves = leavesOf(contents.layers);
+  const leaves = storedLayersOf(contents.layers);
   await populate(cache, leaves, async () => {
     await upload(context, layers, parcelsOf(heldRanges(leaves), PARCEL_BYTES), read, () => {});
   });
@@ -231,7 +253,7 @@ export function construct(device: Device, tree: Tree<Blueprint>): Cache {
  */
 export async function populate(
   cache: Cache,
-  layers: readonly LayerContents[],
+  layers: readonly StoredLayer[],
   write: () => Promise<void>,
 ): Promise<void> {
   const fills = layers.map((layer) => layer.fills);

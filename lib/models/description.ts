@@ -7,8 +7,15 @@ import { expected } from '../util/errors';
 /** One layer, as its constructor's options say it. It needs no device. */
 export interface Description<Options extends object = object> {
   readonly spec: LayerSpec;
+  /** A second layer, with unquantized copies of the latest tokens. */
+  readonly exact?: LayerSpec;
   /** Checked, and with their defaults. They are plain JSON. */
   readonly options: Options;
+}
+
+/** The layers that a description takes: its own, and that of its exact copies. */
+export function specsOf({ spec, exact }: Description): LayerSpec[] {
+  return exact ? [spec, exact] : [spec];
 }
 
 /** The spec of a layer on pages, which by default keeps every token. */

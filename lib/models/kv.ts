@@ -9,11 +9,13 @@ import {
   type StorageType,
 } from '../device/dtype';
 import {
+  ExactRetention,
   FullRetention,
   type Retention,
   RingRetention,
   WindowRetention,
 } from '../sequence/retention';
+import type { LayerSpec } from '../sequence/spec';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import { checkMaxTokens, type Description } from './description';
@@ -34,11 +36,23 @@ export interface KVCacheOptions {
   groupSize?: number;
   /** How those scales and biases are stored. Default `'f16'`, which clamps values to ±65,504. */
   scaleDtype?: FloatType;
+  /**
+   * Multiplies each head by a Hadamard matrix before it is quantized, which spreads a few large
+   * values over all and makes q4 far more accurate. `attend` and `fetch` undo it. Default false.
+   */
+  rotate?: boolean;
+  /**
+   * Each query sees its last so many positions unquantized, from copies in `scaleDtype`. Where those
+   * are gone, as after a long rewind, it sees the quantized ones. Default 0.
+   */
+  exactTokens?: number;
   /** A query sees this many positions, its own included. Default: all. */
   window?: number;
   /** With a window, the first positions, which every query sees. Default 0. */
   sinks?: number;
-  /** With a window, how far the cache can always rewind after a write. Default 16. */
+  /** In place of a window: a query sees only the positions in its own chunk of this many. */
+  chunkSize?: number;
+  /** How far a window, a chunk or the exact tokens can always rewind after a write. Default 16. */
   rewindSlack?: number;
   /** The most tokens that a row may have. */
   maxTokens?: number;
@@ -46,8 +60,10 @@ export interface KVCacheOptions {
   contiguous?: boolean;
 }
 
-export type KVGeometry = Required<Omit<KVCacheOptions, 'window' | 'maxTokens'>> &
-  Pick<KVCacheOptions, 'window' | 'maxTokens'>;
+type Unbounded = 'window' | 'chunkSize' | 'maxTokens';
+
+export type KVGeometry = Required<Omit<KVCacheOptions, Unbounded>> &
+  Pick<KVCacheOptions, Unbounded>;
 
 export const DEFAULT_SLACK = 16;
 
@@ -59,8 +75,11 @@ const KEYS = [
   'valueDtype',
   'groupSize',
   'scaleDtype',
+  'rotate',
+  'exactTokens',
   'window',
   'sinks',
+  'chunkSize',
   'rewindSlack',
   'maxTokens',
   'contiguous',
@@ -68,10 +87,12 @@ const KEYS = [
 
 export function checkKVOptions(options: unknown): KVGeometry {
   const given = check.options('options', options, KEYS);
-  const { headDim, valueDim = headDim, dtype = 'f16', valueDtype = dtype, window } = given;
+  const { headDim, valueDim = headDim, dtype = 'f16', valueDtype = dtype } = given;
   const {
     groupSize = 64,
     scaleDtype = 'f16',
+    rotate = false,
+    exactTokens = 0,
     sinks = 0,
     rewindSlack = DEFAULT_SLACK,
     contiguous = false,
@@ -84,20 +105,28 @@ export function checkKVOptions(options: unknown): KVGeometry {
     valueDtype: check.oneOf('valueDtype', valueDtype, STORAGE_TYPES),
     groupSize: check.oneOf('groupSize', groupSize, GROUP_SIZES),
     scaleDtype: check.oneOf('scaleDtype', scaleDtype, FLOAT_TYPES),
-    window: window === undefined ? undefined : check.integer('window', window, 1, MAX_POSITION),
+    rotate: check.boolean('rotate', rotate),
+    exactTokens: check.integer('exactTokens', exactTokens, 0, MAX_POSITION),
+    window: checkReach('window', given.window),
     sinks: check.integer('sinks', sinks, 0, MAX_POSITION),
+    chunkSize: checkReach('chunkSize', given.chunkSize),
     rewindSlack: check.integer('rewindSlack', rewindSlack, 0, MAX_POSITION),
     maxTokens: checkMaxTokens(given.maxTokens),
     contiguous: check.boolean('contiguous', contiguous),
   };
-  if (geometry.sinks > 0 && window === undefined)
-    throw expected('sinks', '0 without a window', sinks);
-  const slots = geometry.sinks + (geometry.window ?? 0) + geometry.rewindSlack;
+  const { window, chunkSize } = geometry;
+  if (window && chunkSize) throw expected('chunkSize', 'nothing beside a window', chunkSize);
+  if (geometry.sinks > 0 && !window) throw expected('sinks', '0 without a window', sinks);
+  const slots = geometry.sinks + (window ?? chunkSize ?? 0) + geometry.rewindSlack;
   if (geometry.contiguous && slots > MAX_POSITION) {
     throw expected('sinks + window + rewindSlack', `at most ${MAX_POSITION}`, slots);
   }
   checkGroups(geometry);
   return geometry;
+}
+
+function checkReach(name: string, value: unknown): number | undefined {
+  return value === undefined ? undefined : check.integer(name, value, 1, MAX_POSITION);
 }
 
 function checkGroups({ headDim, valueDim, dtype, valueDtype, groupSize }: KVGeometry): void {
@@ -117,19 +146,41 @@ function checkGroups({ headDim, valueDim, dtype, valueDtype, groupSize }: KVGeom
   );
 }
 
-function retentionOf({ window, sinks, rewindSlack, contiguous }: KVGeometry): Retention {
-  if (window === undefined) return new FullRetention();
-  return new (contiguous ? RingRetention : WindowRetention)(window, sinks, rewindSlack);
+function retentionOf({ window, sinks, chunkSize, rewindSlack, contiguous }: KVGeometry): Retention {
+  const size = window ?? chunkSize;
+  if (size === undefined) return new FullRetention();
+  const Kind = contiguous ? RingRetention : WindowRetention;
+  return new Kind(size, sinks, rewindSlack, chunkSize);
+}
+
+/** None if there is nothing to copy, since every token is exact as it is. */
+function exactSpecOf(spec: LayerSpec, options: KVGeometry): LayerSpec | undefined {
+  const { exactTokens, scaleDtype, rewindSlack } = options;
+  if (exactTokens === 0 || !spec.planes.some(({ dtype }) => isQuantized(dtype))) return undefined;
+  const planes = spec.planes.map(
+    ({ name, dtype, heads, dim }) =>
+      new Plane(`exact_${name}`, isQuantized(dtype) ? scaleDtype : dtype, heads, dim),
+  );
+  const retention = new ExactRetention(Math.min(exactTokens, spec.retention.window), rewindSlack);
+  return { ...spec, signature: 'exact', planes, retention, contiguous: false };
 }
 
 export function describeKV(given: unknown): Description<KVGeometry> {
   const options = checkKVOptions(given);
-  const { kvHeads, groupSize, scaleDtype, maxTokens = Infinity, contiguous } = options;
-  const planes = [
-    new Plane('keys', options.dtype, kvHeads, options.headDim, groupSize, scaleDtype),
-    new Plane('values', options.valueDtype, kvHeads, options.valueDim, groupSize, scaleDtype),
-  ];
-  const signature = options.window === undefined ? 'kv:full' : 'kv:sliding';
-  const retention = retentionOf(options);
-  return { spec: { signature, planes, hasHeads: true, retention, maxTokens, contiguous }, options };
+  const { kvHeads, groupSize, scaleDtype, rotate, maxTokens = Infinity, contiguous } = options;
+  const planeOf = (name: string, dtype: StorageType, dim: number): Plane =>
+    new Plane(name, dtype, kvHeads, dim, groupSize, scaleDtype, rotate && isQuantized(dtype));
+  const spec = {
+    signature: options.window ? 'kv:sliding' : options.chunkSize ? 'kv:chunked' : 'kv:full',
+    planes: [
+      planeOf('keys', options.dtype, options.headDim),
+      planeOf('values', options.valueDtype, options.valueDim),
+    ],
+    hasHeads: true,
+    ropePlane: 0,
+    retention: retentionOf(options),
+    maxTokens,
+    contiguous,
+  };
+  return { spec, exact: exactSpecOf(spec, options), options };
 }

@@ -40,7 +40,7 @@ export function describeMLA(options: unknown): Description<MLACacheOptions> {
   }
   const signature = `kv:mla:${role}${dsa ? ':dsa' : ''}`;
   return {
-    spec: { ...pagedSpec(signature, planes, maxTokens), absent: dsa ? [] : ['dsa'] },
+    spec: { ...pagedSpec(signature, planes, maxTokens), ropePlane: 1, absent: dsa ? [] : ['dsa'] },
     options: { kvLoraRank, ropeHeadDim, dsa, role, dtype, maxTokens },
   };
 }

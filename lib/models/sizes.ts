@@ -9,10 +9,10 @@ export function projectedBytes(specs: readonly LayerSpec[], tokens: number): num
   return specs.reduce((sum, spec) => sum + bytesOf(spec), 0);
 }
 
-/** What a token adds until the windows are full. Recurrent state takes none. */
+/** What a token adds until the windows are full. Recurrent state and exact copies do not grow so. */
 export function bytesPerToken(specs: readonly LayerSpec[]): number {
   return projectedBytes(
-    specs.filter(({ retention }) => retention.kind !== 'state'),
+    specs.filter(({ retention }) => retention.kind !== 'state' && retention.kind !== 'exact'),
     1,
   );
 }

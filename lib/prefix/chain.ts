@@ -37,6 +37,11 @@ export class Chain {
     return this.pieces.reduce((sum, { bytes }) => sum + bytes, this.checkpoint?.bytes ?? 0);
   }
 
+  /** Its checkpoint, if that is the one for `position`. */
+  checkpointAt(position: number): SharedImage | undefined {
+    return this.checkpoint?.image.end === position ? this.checkpoint : undefined;
+  }
+
   /** How far the two prompts can share state. */
   sharedEnd({ scheme, prompt }: Chain): number {
     const isKin = scheme.keyOf(prompt) === this.scheme.keyOf(this.prompt);
@@ -65,9 +70,16 @@ export class Chain {
 
   /** Takes a share of a checkpoint within its ranges, unless it has one as late. */
   addCheckpoint(checkpoint: SharedImage): void {
-    if (checkpoint.image.end <= this.reusable) return;
+    if (checkpoint.image.end <= (this.checkpoint?.image.end ?? 0)) return;
     this.checkpoint?.release();
     this.checkpoint = checkpoint.retain();
+  }
+
+  /** Takes what a later checkpoint has of the exact copies before the chain's end, if anything. */
+  addExactCopies(later: Image): void {
+    const { end } = this;
+    if (!later.layers.some(({ rows }) => rows.some(({ oldest }) => oldest < end))) return;
+    this.add(later.derive(end, end, (layer) => layer.slice(end, end)));
   }
 
   /** Takes a share of what `other` has before `limit` and it lacks. They must agree that far. */
@@ -129,7 +141,8 @@ export class Chain {
     const target = this.reusable;
     if (target === 0) return stack.layers.forEach((layer) => layer.rewind([0]));
     const images = this.imagesOver(0, target);
-    if (this.checkpoint) images.push(this.checkpoint.image);
+    const checkpoint = this.checkpointAt(target);
+    if (checkpoint) images.push(checkpoint.image);
     this.exchange(stack, () => restoreChain(stack.layers, images, target));
   }
 

@@ -118,7 +118,8 @@ export class PrefixCache extends Handle {
 
   /**
    * Keeps the state of a row under as many of `tokens` as it holds. It is captured before the call
-   * returns, and is a checkpoint for windows and recurrent state.
+   * returns, and is a checkpoint for windows and recurrent state. After a `discard` it keeps only the
+   * tokens before those that were moved.
    */
   // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
   async insert(cache: Cache, tokens: Tokens, options?: InsertOptions): Promise<void> {
@@ -128,7 +129,7 @@ export class PrefixCache extends Handle {
     stack.assertAligned('insert a prefix');
     const { rows } = stack.layers[0];
     const row = given.row === undefined ? 0 : check.index('row', given.row, rows.length);
-    const offset = rows.at(row)?.length ?? 0;
+    const offset = stack.shiftedFrom(row) ?? rows.at(row)?.length ?? 0;
     if (passage.end < offset) {
       const what = `at least ${offset}, the cache's offset,`;
       throw expected('the length of tokens', what, passage.end, 'ERR_SHAPE_MISMATCH');

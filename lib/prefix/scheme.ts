@@ -11,11 +11,14 @@ import type { Prompt } from './prompt';
  * Until a window wraps it holds every token, and is kept in ranges as full attention is. So a model
  * has a scheme for each size of its windows, and a last one for prompts that have wrapped them all.
  * Each scheme has its own trees, and its own names in a store.
+ *
+ * Exact copies are always kept in checkpoints, but a prompt can go on without them.
  */
 export class Scheme {
   /** An image with no rows, whose layers say how each is kept. */
   readonly bare: Image;
   readonly needsCheckpoints: boolean;
+  readonly hasExactCopies: boolean;
 
   constructor(
     { context, geometry, layers }: Stack,
@@ -26,7 +29,8 @@ export class Scheme {
       reachOf(layer.spec.retention) >= reach ? layer.bareImage().inRanges() : layer.bareImage(),
     );
     this.bare = new Image(context, geometry, 0, 0, parts);
-    this.needsCheckpoints = parts.some((layer) => layer.isCheckpoint);
+    this.needsCheckpoints = parts.some(({ spec }) => spec.retention.needsCheckpoints);
+    this.hasExactCopies = parts.some(({ spec }) => spec.retention.kind === 'exact');
   }
 
   /** Equal for prompts that can share state. */
@@ -73,9 +77,9 @@ export class Scheme {
   }
 }
 
-/** Up to this length, a row holds all its tokens. */
+/** Up to this length, a row is kept in ranges. */
 function reachOf({ kind, sinks, window }: Retention): number {
-  return kind === 'state' ? 0 : sinks + window;
+  return kind === 'state' || kind === 'exact' ? 0 : sinks + window;
 }
 
 const known = new WeakMap<Stack, Scheme[]>();

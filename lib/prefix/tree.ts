@@ -88,8 +88,12 @@ export class PrefixTree implements Reclaimer {
     const chain = new Chain(scheme, prompt);
     for (const { pieces } of path) for (const piece of pieces) chain.addPiece(piece);
     chain.cut(matched);
-    const checkpoint = lastCheckpoint(path, matched);
-    if (checkpoint) chain.addCheckpoint(checkpoint.shared);
+    const checkpoint = scheme.needsCheckpoints
+      ? lastCheckpoint(path, matched)
+      : path.at(-1)?.checkpoint;
+    if (checkpoint && checkpoint.shared.image.end > matched) {
+      chain.addExactCopies(checkpoint.shared.image);
+    } else if (checkpoint) chain.addCheckpoint(checkpoint.shared);
     return chain;
   }
 
@@ -104,9 +108,10 @@ export class PrefixTree implements Reclaimer {
 
   /** Adds what it lacks of a chain's reusable tokens, and marks them as just used. */
   insert(chain: Chain): void {
-    const { scheme, prompt, checkpoint } = chain;
+    const { scheme, prompt } = chain;
     const end = this.roomFor(scheme, prompt, chain.reusable);
     if (end === 0) return;
+    const checkpoint = chain.checkpointAt(end);
     const key = scheme.keyOf(prompt);
     const { path, matched } = this.walk(prompt.passage.slice(0, end), key);
     let last = path.at(-1);

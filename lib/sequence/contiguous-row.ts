@@ -38,7 +38,17 @@ export class ContiguousRow extends Row {
 
   planOverwrite(): void {}
 
-  planAssign(ranges: readonly RowRange[], tx: Transaction): void {
+  planShift(
+    _start: number,
+    targets: readonly Range[],
+    _by: number,
+    fill: (extents: readonly Extent[]) => void,
+    tx: Transaction,
+  ): void {
+    tx.onCommit(() => fill(targets.flatMap(({ start, end }) => this.extentsIn(start, end))));
+  }
+
+  protected planContents(ranges: readonly RowRange[], tx: Transaction): void {
     if (ranges.length > 0) this.planPage(tx);
     for (const { row, start, end } of ranges) {
       if (row === this) continue;

@@ -21,44 +21,45 @@ export function locatable({ activity, rows, spec: { retention } }: Layer, index:
   return { start: retention.floorOf(retention.oldestAfterWrite(row, end, true), row.floor), end };
 }
 
-/** Writes one token, from device tensors, at a position that is held or is the row's fill. */
-export function store(
+/** Plans the write of one token, from device tensors, at a position that is the row's fill or before. */
+export function planStore(
   layer: Layer,
   index: number,
   position: number,
   tensors: readonly Dense[],
+  tx: Transaction,
 ): void {
-  const { planes } = layer.spec;
+  const { planes, retention } = layer.spec;
   const { driver } = layer.context;
-  Transaction.run((tx) => {
-    const row = layer.planRows(1, tx)[index];
-    const queue = (): void => {
-      const extents = row.extentsIn(position, position + 1);
-      if (planes.some((plane, i) => plane.dtype !== tensors[i].dtype)) {
-        return driver.write({ planes, tensors, rows: [{ row: 0, column: 0, extents }] });
-      }
-      const { page, slot } = extents[0];
-      driver.copy(
-        planes.map(({ tokenBytes }, i) => ({
-          source: tensors[i].source as Block,
-          sourceOffset: tensors[i].offset,
-          target: page.block,
-          targetOffset: page.shape.offsetOf(i, slot),
-          bytes: tokenBytes,
-        })),
-      );
-    };
-    const end = Math.max(row.length, position + 1);
-    const placement = { row, index, source: 0, column: 0, start: row.length, end };
-    if (position < row.length) {
-      row.planOverwrite(position, tx);
-      tx.onCommit(queue);
-    } else {
-      planPages(layer, placement, [placement], tx);
-      planWrites(layer, [placement], queue, tx);
+  const row = layer.planRows(1, tx)[index];
+  // Exact copies do not reach as far back as the tokens that they copy.
+  if (position >= retention.sinks && position < row.floor) return;
+  const queue = (): void => {
+    const extents = row.extentsIn(position, position + 1);
+    if (planes.some((plane, i) => plane.dtype !== tensors[i].dtype)) {
+      return driver.write({ planes, tensors, rows: [{ row: 0, column: 0, extents }] });
     }
-    tx.onCommit(() => advance(layer, [placement], 0));
-  });
+    const { page, slot } = extents[0];
+    driver.copy(
+      planes.map(({ tokenBytes }, i) => ({
+        source: tensors[i].source as Block,
+        sourceOffset: tensors[i].offset,
+        target: page.block,
+        targetOffset: page.shape.offsetOf(i, slot),
+        bytes: tokenBytes,
+      })),
+    );
+  };
+  const end = Math.max(row.length, position + 1);
+  const placement = { row, index, source: 0, column: 0, start: row.length, end };
+  if (position < row.length) {
+    row.planOverwrite(position, tx);
+    tx.onCommit(queue);
+  } else {
+    planPages(layer, placement, [placement], tx);
+    planWrites(layer, [placement], queue, tx);
+  }
+  tx.onCommit(() => advance(layer, [placement], 0));
 }
 
 /** Makes the next `columns` positions of every row private, for an engine to write. */

@@ -24,7 +24,7 @@ export class LayerImage {
 
   /** Whether it holds a window or a state, and not a range. */
   get isCheckpoint(): boolean {
-    return this.spec.retention.needsCheckpoints;
+    return this.spec.retention.forgets;
   }
 
   /** Adds `[start, end)` of each of `rows`, as they are at the commit. `end` may be `Infinity`. */
@@ -138,7 +138,8 @@ export class LayerImage {
   private planRow(row: Row, start: number, end: number, tx: Transaction): void {
     const { retention } = this.spec;
     const forgets = this.isCheckpoint && end > retention.sinks;
-    const oldest = forgets ? Math.max(retention.oldestNeededAt(end), row.floor) : 0;
+    const floor = Math.min(row.floor, end);
+    const oldest = forgets ? Math.max(retention.oldestNeededAt(end), floor) : 0;
     const kept = retention.sinksAnd(oldest, end, this.isCheckpoint ? 0 : start);
     this.planRanges(rangesOf(row, kept), end, oldest, tx);
   }

@@ -1,4 +1,4 @@
-import type { Context, Resource } from '../device/context';
+import type { Context } from '../device/context';
 import { MAX_POSITION } from '../device/dtype';
 import { PageShape } from '../memory/page';
 import type { Block } from '../memory/slab';
@@ -19,7 +19,7 @@ export const MAX_BATCH = 65536;
  * The rows of one layer of any kind: all the state behind a cache. Its methods trust their
  * arguments. Those named `plan` may still run out of memory; the others cannot fail.
  */
-export class Layer implements Resource {
+export class Layer {
   rows: Row[] = [];
   /** Counts the changes of its rows, so that what is worked out from them can be remembered. */
   version = 0;

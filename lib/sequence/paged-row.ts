@@ -1,6 +1,7 @@
-import { clip, copyTokens, type Extent, type Page, type Range } from '../memory/page';
+import { clip, copyTokens, type Extent, type Page, type Range, retainAll } from '../memory/page';
 import type { PageSupply } from '../memory/supply';
 import type { Transaction } from '../memory/transaction';
+import { groupsOf } from '../util/io/pacing';
 import { firstWhere, roundDown, roundUp } from '../util/numbers';
 import { type RowRange, Row } from './row';
 
@@ -94,15 +95,35 @@ export class PagedRow extends Row {
     });
   }
 
-  planAssign(ranges: readonly RowRange[], tx: Transaction): void {
+  planShift(
+    start: number,
+    targets: readonly Range[],
+    by: number,
+    fill: (extents: readonly Extent[]) => void,
+    tx: Transaction,
+  ): void {
+    const reused = this.pagesToReuse(start, targets, by);
+    const taken = this.supply.take(reused.filter((page) => !page).length, 0, tx).reverse();
+    const pages = reused.map((page) => page ?? (taken.pop() as Page));
+    const moved = this.layOut(targets, pages, []);
+    tx.onCommit(() => fill(moved));
+    tx.onCommit(() => {
+      for (const page of reused) page?.retain();
+      const [head] = share({ row: this, start: start - 1, end: start });
+      const old = this.extents.splice(this.indexOf(head ? start - 1 : start));
+      if (head) this.extents.push(clip(old[0], 0, start));
+      this.extents = this.joined([this.extents, moved]);
+      this.dropAll(old);
+    });
+  }
+
+  protected planContents(ranges: readonly RowRange[], tx: Transaction): void {
     const parts = ranges.map((range) =>
       range.row.sharesPages ? () => share(range) : this.planCopy(range, tx),
     );
     tx.onCommit(() => {
       const old = this.extents;
-      const lists = parts.map((part) => part());
-      this.extents = [];
-      for (const list of lists) this.join(list);
+      this.extents = this.joined(parts.map((part) => part()));
       this.dropAll(old);
     });
   }
@@ -174,6 +195,24 @@ export class PagedRow extends Row {
     return this.extents.slice(first, first + count).filter((extent) => extent.page.refs === 1);
   }
 
+  /** For each page of a shift's targets, an unshared page whose own tokens have been read by then. */
+  private pagesToReuse(start: number, targets: readonly Range[], by: number): (Page | undefined)[] {
+    const { slots } = this;
+    // A page with tokens that stay can only take the positions right after them.
+    const unshared = this.extents
+      .slice(this.indexOf(start))
+      .filter((old) => old.page.refs === 1 && (old.start >= start || targets[0]?.start === start))
+      .reverse();
+    const pages: (Page | undefined)[] = [];
+    for (const target of targets) {
+      for (let at = roundDown(target.start, slots); at < target.end; at += slots) {
+        const isFree = roundDown(unshared.at(-1)?.start ?? Infinity, slots) <= at + by;
+        pages.push(isFree ? unshared.pop()?.page : undefined);
+      }
+    }
+    return pages;
+  }
+
   private layOut(ranges: readonly Range[], pages: Page[], extents: Extent[]): Extent[] {
     let next = 0;
     for (const range of ranges) {
@@ -197,19 +236,18 @@ export class PagedRow extends Row {
     return () => extents;
   }
 
-  /** Adds extents, healing the seam if a split left the two sides on one page. */
-  private join(more: Extent[]): void {
-    const last = this.extents.at(-1);
-    if (!last) {
-      this.extents = more;
-      return;
-    }
-    if (more.length > 0 && last.page === more[0].page && last.end === more[0].start) {
-      more[0] = { page: last.page, slot: last.slot, start: last.start, end: more[0].end };
+  /** Takes over lists of extents, and heals each seam where a split left both sides on one page. */
+  private joined(parts: Extent[][]): Extent[] {
+    const lists = parts.filter((list) => list.length > 0);
+    for (let i = 1; i < lists.length; i++) {
+      const [last, next] = [lists[i - 1].at(-1) as Extent, lists[i][0]];
+      if (last.page !== next.page || last.end !== next.start) continue;
+      lists[i][0] = { page: last.page, slot: last.slot, start: last.start, end: next.end };
+      lists[i - 1].pop();
       this.supply.drop(last.page);
-      this.extents.pop();
     }
-    for (const extent of more) this.extents.push(extent);
+    // `concat` is several times as fast as `flat` or `push`, but a call takes only so many arguments.
+    return groupsOf(lists, 4096).reduce<Extent[]>((all, group) => all.concat(...group), []);
   }
 
   private dropAll(extents: readonly Extent[]): void {
@@ -226,6 +264,6 @@ export function pagesFor(ranges: readonly Range[], slots: number): number {
 
 function share({ row, start, end }: RowRange): Extent[] {
   const extents = row.extentsIn(start, end);
-  for (const { page } of extents) page.retain();
+  retainAll(extents);
   return extents;
 }

@@ -77,15 +77,15 @@ export function planPages(
  * Runs the transaction of a write. `initialize` has promised that it cannot run out of memory, so
  * if nothing else is left, a padded prefill gives up the pages that were its way back.
  */
-export function transact<T>(layer: Layer, plan: (tx: Transaction) => T): T {
+export function transact<T>(layers: readonly Layer[], plan: (tx: Transaction) => T): T {
   try {
     return Transaction.run(plan);
   } catch (error) {
-    const mayRetry = layer.activity.kind === 'prefill' && layer.hasQuota;
+    const mayRetry = layers[0].activity.kind === 'prefill' && layers[0].hasQuota;
     if (!mayRetry || !hasCode(error, 'ERR_OUT_OF_MEMORY')) throw error;
   }
   return Transaction.run((tx) => {
-    for (const row of layer.rows) {
+    for (const row of layers.flatMap(({ rows }) => rows)) {
       const { savepoint } = row;
       row.savepoint &&= { ...row.savepoint, isExact: false };
       tx.onAbort(() => (row.savepoint = savepoint));

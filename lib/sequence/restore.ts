@@ -20,7 +20,7 @@ function windowAt(
   const part = image.layers[index];
   const { retention } = part.spec;
   const saved = part.rows.at(0);
-  if (!saved) return null;
+  if (!saved) return retention.needsCheckpoints ? null : { ranges: [], oldest: target };
   if (part.canResume(target)) {
     const oldest = retention.oldestAfterRewind(saved, target);
     return { ranges: rangesOf(saved, retention.sinksAnd(oldest, target)), oldest };

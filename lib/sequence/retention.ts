@@ -2,7 +2,11 @@
 // out where a window begins.
 
 import { countPositions, type Range } from '../memory/page';
+import { roundUp } from '../util/numbers';
 import type { Row } from './row';
+
+/** The longest append that `initialize` reserves pages for, unless it is told. */
+const USUAL_CHUNK = 512;
 
 /** Slots that wrap: position p has slot p below `sinks`, and from there on goes round the others. */
 export interface Ring {
@@ -13,7 +17,7 @@ export interface Ring {
 /** The arithmetic of a window with sinks. Full attention is the window that has no end. */
 export abstract class Retention {
   /** Names the kind, for file formats, which lay each out differently. */
-  abstract readonly kind: 'full' | 'window' | 'state';
+  abstract readonly kind: 'full' | 'window' | 'state' | 'exact';
   /** Set if new tokens overwrite the oldest in place. */
   readonly ring: Ring | undefined;
 
@@ -24,6 +28,8 @@ export abstract class Retention {
     readonly sinks: number,
     /** How many positions are kept before the window, so that a row can be rewound. */
     readonly slack: number,
+    /** A window begins at a multiple of this. With its own size, it is a chunk. */
+    readonly stride = 1,
   ) {}
 
   /** The most tokens that a row holds at rest. */
@@ -31,12 +37,14 @@ export abstract class Retention {
     return this.sinks + this.window + this.slack;
   }
 
-  /**
-   * Whether it forgets. If so, a row can go on only from a position where a checkpoint was kept:
-   * the ranges of `neededAt`. If not, any prefix of a row will do.
-   */
-  get needsCheckpoints(): boolean {
+  /** Whether it drops old tokens. What is saved of such a row is a checkpoint: the ranges of `neededAt`. */
+  get forgets(): boolean {
     return this.window !== Infinity;
+  }
+
+  /** Whether a row can go on only from where a checkpoint was kept. If not, any prefix will do. */
+  get needsCheckpoints(): boolean {
+    return this.forgets;
   }
 
   /** Its part of a layer's geometry. Stores hash this text into their keys, so it must not change. */
@@ -56,12 +64,12 @@ export abstract class Retention {
 
   /** Past the sinks, the first position that the query at `position` sees. */
   firstSeenBy(position: number): number {
-    return Math.max(position - this.window + 1, this.sinks);
+    return Math.max(this.startOfWindow(position), this.sinks);
   }
 
   /** Past the sinks, the first position that a row needs in order to go on from `length`. */
   oldestNeededAt(length: number): number {
-    return length <= this.sinks ? 0 : Math.max(0, length - this.window);
+    return length <= this.sinks ? 0 : this.startOfWindow(length - 1);
   }
 
   /** All that a row needs in order to go on from `length`. */
@@ -88,6 +96,17 @@ export abstract class Retention {
   /** A row's oldest position once it is cut back to `length`. Only an empty window lowers it. */
   oldestAfterRewind(row: Row, length: number): number {
     return length <= this.sinks ? 0 : row.oldest;
+  }
+
+  /** A row's oldest position once `[start, end)` is cut out of it, or null if it could not go on. */
+  oldestAfterDiscard(row: Row, { start, end }: Range): number | null {
+    const length = row.length - (end - start);
+    const held = row.oldest > this.sinks ? row.oldest : 0;
+    // Tokens that the window has dropped would have to become sinks.
+    if (held > end && start < this.sinks) return null;
+    const oldest = held > end ? held - (end - start) : Math.min(held, start);
+    if (this.needsCheckpoints && !this.covers(oldest, length)) return null;
+    return length <= this.sinks ? 0 : Math.max(oldest, this.oldestAt(length));
   }
 
   /** A row's oldest position once it is written up to `end`. A tentative write drops nothing. */
@@ -124,11 +143,19 @@ export abstract class Retention {
   }
 
   /** The most pages that an unshared row needs, up to `bound` tokens in appends of `maxChunk`. */
-  mostPages(pageTokens: number, bound: number, maxChunk = Math.min(this.window, 512)): number {
+  mostPages(
+    pageTokens: number,
+    bound: number,
+    maxChunk = Math.min(this.window, USUAL_CHUNK),
+  ): number {
     const pages = (tokens: number): number => Math.ceil(tokens / pageTokens);
     // A window seldom starts at the edge of a page, hence one more.
     const windowPages = pages(this.window + this.slack + maxChunk) + 1;
     return Math.min(pages(bound), pages(this.sinks) + windowPages);
+  }
+
+  private startOfWindow(position: number): number {
+    return roundUp(Math.max(0, position - this.window + 1), this.stride);
   }
 }
 
@@ -141,16 +168,17 @@ export class FullRetention extends Retention {
   }
 }
 
-/** A sliding window on pages, which are let go as they fall behind it. */
+/** A sliding window or a chunk, on pages that are let go as they fall behind it. */
 export class WindowRetention extends Retention {
   readonly kind = 'window';
 
-  constructor(window: number, sinks: number, slack: number) {
-    super(window, sinks, slack);
+  constructor(window: number, sinks: number, slack: number, stride = 1) {
+    super(window, sinks, slack, stride);
   }
 
   override get geometry(): string[] {
-    return [`window ${this.window}`, `sinks ${this.sinks}`];
+    const { window, sinks, stride } = this;
+    return [`window ${window}`, `sinks ${sinks}`, ...(stride > 1 ? [`stride ${stride}`] : [])];
   }
 }
 
@@ -168,6 +196,38 @@ export class RingRetention extends WindowRetention {
 
   override canUndo(start: number, end: number): boolean {
     return this.covers(this.oldestAt(end), start);
+  }
+}
+
+/**
+ * Unquantized copies of the latest tokens of another layer. It is a window that can do without what
+ * it has dropped, since the other layer still has those tokens.
+ */
+export class ExactRetention extends Retention {
+  readonly kind = 'exact';
+
+  constructor(tokens: number, slack: number) {
+    super(tokens, 0, slack);
+  }
+
+  override get needsCheckpoints(): boolean {
+    return false;
+  }
+
+  override get geometry(): string[] {
+    return [`last ${this.window}`];
+  }
+
+  override canResume(row: Row, position: number): boolean {
+    return position >= 0 && position <= row.length;
+  }
+
+  override oldestAfterRewind(row: Row, length: number): number {
+    return Math.min(row.oldest, length);
+  }
+
+  override mostPages(pageTokens: number, bound: number, maxChunk = USUAL_CHUNK): number {
+    return super.mostPages(pageTokens, bound, maxChunk);
   }
 }
 

@@ -14,6 +14,8 @@ export function rangesOf(row: Row, ranges: readonly Range[]): RowRange[] {
 export interface Fill {
   readonly length: number;
   readonly oldest: number;
+  /** Where tokens begin that a `discard` has moved. Their state does not follow from any prompt. */
+  readonly shiftedFrom?: number;
 }
 
 /** Where a row stood when something began that may be undone. See savepoint.ts. */
@@ -39,6 +41,7 @@ export abstract class Row implements Fill {
   oldest = 0;
   /** At most `oldest`: from here on tokens can still be read, so that a long chunk can be attended. */
   floor = 0;
+  shiftedFrom: number | undefined;
   /** Set during a step, a padded prefill or a speculative round. */
   savepoint: Savepoint | null = null;
 
@@ -62,13 +65,32 @@ export abstract class Row implements Fill {
   /** Makes a position that the row has writable. */
   abstract planOverwrite(position: number, tx: Transaction): void;
 
-  /** Makes `ranges`, which are in order and may be of this row, its whole contents. */
-  abstract planAssign(ranges: readonly RowRange[], tx: Transaction): void;
+  /**
+   * Gives up all from `start` on, and makes `targets` writable in its place. `fill` is called at the
+   * commit. A target's memory may be that of an old position up to `by` later, and of no later one.
+   */
+  abstract planShift(
+    start: number,
+    targets: readonly Range[],
+    by: number,
+    fill: (extents: readonly Extent[]) => void,
+    tx: Transaction,
+  ): void;
+
+  protected abstract planContents(ranges: readonly RowRange[], tx: Transaction): void;
 
   /** Lets go of what lies past `length`, and between the sinks and `floor`. */
   protected abstract trim(): void;
 
   abstract release(): void;
+
+  /** Makes `ranges`, which are in order and may be of this row, its whole contents. */
+  planAssign(ranges: readonly RowRange[], tx: Transaction): void {
+    const moved = ranges.find(({ row, end }) => (row.shiftedFrom ?? end) < end);
+    const shiftedFrom = moved && Math.max(moved.row.shiftedFrom ?? 0, moved.start);
+    this.planContents(ranges, tx);
+    tx.onCommit(() => (this.shiftedFrom = shiftedFrom));
+  }
 
   dropSavepoint(): void {
     this.savepoint?.tail?.release();
@@ -80,6 +102,7 @@ export abstract class Row implements Fill {
     this.length = length;
     this.oldest = oldest;
     this.floor = floor;
+    if (this.shiftedFrom !== undefined && this.shiftedFrom >= length) this.shiftedFrom = undefined;
     this.trim();
   }
 }

@@ -5,8 +5,7 @@
 
 import { type Driver, rawBytes } from '../device/driver';
 import { newHostArray } from '../device/host-data';
-import type { ByteRange } from '../device/packet';
-import type { Range } from '../memory/page';
+import { type ByteRange, byteRangeOf, type Range } from '../memory/page';
 import { Transaction } from '../memory/transaction';
 import { hasCode } from '../util/errors';
 import type { Layer } from './layer';
@@ -97,13 +96,9 @@ function settleRow({ spec: { retention } }: Layer, row: Row, position: number): 
 }
 
 function rangesIn(row: Row, { start, end }: Range): ByteRange[] {
-  return row.extentsIn(start, end).flatMap(({ page: { block, shape }, ...extent }) =>
-    shape.planes.map(({ tokenBytes }, plane) => ({
-      block,
-      offset: shape.offsetOf(plane, extent.slot),
-      bytes: (extent.end - extent.start) * tokenBytes,
-    })),
-  );
+  return row
+    .extentsIn(start, end)
+    .flatMap((extent) => extent.page.shape.planes.map((_, plane) => byteRangeOf(extent, plane)));
 }
 
 /** The tokens that a ring loses if it is written up to `end`. The host keeps them, as it has room. */

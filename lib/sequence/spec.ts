@@ -9,6 +9,8 @@ export interface LayerSpec {
   readonly hasHeads?: boolean;
   /** Planes that others of its kind have and it lacks, which a fetch gives as `null`. */
   readonly absent?: readonly string[];
+  /** The plane whose values RoPE has turned, if the model uses RoPE. */
+  readonly ropePlane?: number;
   readonly retention: Retention;
   /** `Infinity` for no bound. */
   readonly maxTokens: number;

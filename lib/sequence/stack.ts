@@ -1,4 +1,4 @@
-import type { Context } from '../device/context';
+import type { Context, Resource } from '../device/context';
 import type { Range } from '../memory/page';
 import { Transaction } from '../memory/transaction';
 import { MetalKVError } from '../util/errors';
@@ -14,17 +14,20 @@ import { Schedule } from './schedule';
  * The layers of one cache, which change together or not at all. Its methods trust their arguments,
  * and that the layers are in a state to do what is asked: `assertCan` and `assertAligned` check that.
  */
-export class Stack {
+export class Stack implements Resource {
   readonly context: Context;
+  /** One layer, or all those of a model. Exact copies come last, so the others keep their numbers. */
+  readonly layers: readonly Layer[];
   /** The `version` at which the layers were last known to stand at the same offsets. */
   private alignedAt = -1;
 
   constructor(
-    /** One layer, or all those of a model. */
-    readonly layers: readonly Layer[],
+    layers: readonly Layer[],
     /** Equal for caches that can exchange rows. It is part of the keys of stored prefixes. */
     readonly geometry: string,
   ) {
+    const isCopy = ({ spec }: Layer): number => Number(spec.retention.kind === 'exact');
+    this.layers = layers.toSorted((a, b) => isCopy(a) - isCopy(b));
     this.context = layers[0].context;
   }
 
@@ -40,6 +43,12 @@ export class Stack {
 
   private get version(): number {
     return this.layers.reduce((sum, layer) => sum + layer.version, 0);
+  }
+
+  /** Where the tokens of a row begin that a `discard` has moved, if it has any. */
+  shiftedFrom(row: number): number | undefined {
+    const marks = this.layers.flatMap(({ rows }) => rows.at(row)?.shiftedFrom ?? []);
+    return marks.length > 0 ? marks.reduce((a, b) => Math.min(a, b)) : undefined;
   }
 
   /** Throws unless every layer is idle, or in the middle of something in `allowed`. */
@@ -64,6 +73,10 @@ export class Stack {
       `Cannot ${action} while layer 0 stands at ${offsets(layers[0])} and layer ${odd} at ` +
         `${offsets(layers[odd])}; finish the step, or rewind`,
     );
+  }
+
+  release(): void {
+    for (const layer of this.layers) layer.release();
   }
 
   /** Plans a change of each layer, and commits them all or none. */
@@ -186,7 +199,11 @@ export class Stack {
     this.layers.forEach((layer, i) => layer.replaceRows(fills[i].map(() => layer.newRow())));
     await write();
     this.layers.forEach((layer, i) => {
-      layer.rows.forEach((row, r) => row.moveTo(fills[i][r].length, fills[i][r].oldest));
+      layer.rows.forEach((row, r) => {
+        const { length, oldest, shiftedFrom } = fills[i][r];
+        row.shiftedFrom = shiftedFrom;
+        row.moveTo(length, oldest);
+      });
       layer.changed();
     });
   }

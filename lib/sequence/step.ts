@@ -2,6 +2,7 @@
 
 import type { Resource } from '../device/context';
 import { MAX_POSITION } from '../device/dtype';
+import { copiesBetween } from '../memory/page';
 import type { BlockCopy } from '../memory/pool';
 import { Transaction } from '../memory/transaction';
 import { expected, MetalKVError } from '../util/errors';
@@ -141,17 +142,11 @@ function straighten(layers: readonly Layer[], kept: readonly Kept[]): void {
   for (const copies of waves) layers[0].context.pool.copy(copies);
 }
 
-function copiesOf({ rows, spec }: Layer, index: number, from: number, to: number): BlockCopy[] {
+function copiesOf({ rows }: Layer, index: number, from: number, to: number): BlockCopy[] {
   const row = rows[index];
   const [source, target] = [from, to].map((token) => {
     const position = startOf(row) + token;
     return row.extentsIn(position, position + 1)[0];
   });
-  return spec.planes.map(({ tokenBytes }, plane) => ({
-    source: source.page.block,
-    sourceOffset: source.page.shape.offsetOf(plane, source.slot),
-    target: target.page.block,
-    targetOffset: target.page.shape.offsetOf(plane, target.slot),
-    bytes: tokenBytes,
-  }));
+  return copiesBetween(source, target);
 }

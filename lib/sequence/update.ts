@@ -17,7 +17,7 @@ export function update(layer: Layer, all: readonly States[]): void {
   const last = all[all.length - 1];
   const { schedule, activity } = layer;
   const inStep = activity.kind === 'step';
-  transact(layer, (tx) => {
+  transact([layer], (tx) => {
     const placements = placementsOf(layer, layer.planRows(last.tensors[0].rows, tx), last.columns);
     const writes = all.map((): Placement[] => []);
     const captures: number[] = [];

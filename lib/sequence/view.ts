@@ -60,7 +60,9 @@ function appendedLayout({ layout, appended }: Activity & { kind: 'step' }): Step
 function visible({ spec }: LayerCounters, row: RowCounters, count: number, start = 0): Range[] {
   const { retention } = spec;
   const first = retention.firstSeenBy(row.length - count);
-  if (Math.max(first, start) >= row.floor) return retention.sinksAnd(first, row.length, start);
+  if (Math.max(first, start) >= row.floor || !retention.needsCheckpoints) {
+    return retention.sinksAnd(Math.max(first, row.floor), row.length, start);
+  }
   const most = Math.max(0, row.length - row.floor - retention.window + 1);
   const why = retention.ring
     ? 'a wrapped contiguous ring has the windows of at most rewindSlack + 1 tokens'
@@ -121,6 +123,7 @@ export function maskOf(layer: Layer, queries: number, window: number): Mask {
       'makeMask() is causal, so it cannot show trees or bidirectional spans; use attend()';
     throw new MetalKVError('ERR_UNSUPPORTED', message);
   }
+  const { retention } = layer.spec;
   const { ranges, width, leftPad } = columnsOf(layer, queries);
   const data = newHostArray(Uint8Array, ranges.length * queries * width);
   queryRuns(layer, queries).forEach((run, row) => {
@@ -131,7 +134,8 @@ export function maskOf(layer: Layer, queries: number, window: number): Mask {
         data[line] = 1; // so that a padding query's softmax stays finite
         continue;
       }
-      const seen = layer.spec.retention.sinksAnd(position - window + 1, position + 1);
+      const first = Math.max(position - window + 1, retention.firstSeenBy(position));
+      const seen = retention.sinksAnd(first, position + 1);
       let column = line + leftPad[row];
       for (const held of ranges[row]) {
         for (const { start, end } of seen) {

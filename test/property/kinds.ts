@@ -7,11 +7,17 @@ export const BOUND = 96;
 
 const float = fc.constantFrom('f32', 'f16', 'bf16');
 const small = (min, max) => fc.integer({ min, max });
-const windowing = fc.record({
-  window: small(1, 12),
-  sinks: fc.constantFrom(0, 0, 1, 3, 5),
-  rewindSlack: small(0, 5),
-});
+const windowing = fc.oneof(
+  {
+    weight: 4,
+    arbitrary: fc.record({
+      window: small(1, 12),
+      sinks: fc.constantFrom(0, 0, 1, 3, 5),
+      rewindSlack: small(0, 5),
+    }),
+  },
+  fc.record({ chunkSize: small(1, 12), rewindSlack: small(0, 5) }),
+);
 
 const floatHeads = fc.record({
   kvHeads: small(1, 2),
@@ -21,15 +27,22 @@ const floatHeads = fc.record({
   valueDtype: float,
 });
 
-const quantizedHeads = fc.record({
-  kvHeads: fc.constant(1),
-  headDim: fc.constant(32),
-  valueDim: fc.constant(32),
-  dtype: fc.constantFrom('q8', 'q4'),
-  valueDtype: fc.constantFrom('q8', 'q4', 'f16'),
-  groupSize: fc.constant(32),
-  scaleDtype: float,
-});
+// The Hadamard matrix of 64 has no rounding, so the reference finds the very same codes.
+const quantizedHeads = fc
+  .record({
+    kvHeads: fc.constant(1),
+    dtype: fc.constantFrom('q8', 'q4'),
+    valueDtype: fc.constantFrom('q8', 'q4', 'f16'),
+    groupSize: fc.constant(32),
+    scaleDtype: float,
+    rotate: fc.constantFrom(false, false, true),
+    exactTokens: fc.constantFrom(0, 0, 1, 3, 8),
+  })
+  .map((heads) => ({
+    ...heads,
+    headDim: heads.rotate ? 64 : 32,
+    valueDim: heads.rotate ? 64 : 32,
+  }));
 
 function kv(heads, window, contiguous) {
   return fc.tuple(heads, window, contiguous).map(([geometry, ring, isContiguous]) => ({
@@ -42,7 +55,7 @@ function kv(heads, window, contiguous) {
   }));
 }
 
-const anyHeads = fc.oneof({ arbitrary: floatHeads, weight: 3 }, quantizedHeads);
+const anyHeads = fc.oneof({ arbitrary: floatHeads, weight: 2 }, quantizedHeads);
 
 export const fullKind = kv(anyHeads, fc.constant({}), fc.constantFrom(false, false, true));
 export const ringKind = kv(anyHeads, windowing, fc.constantFrom(false, false, true));

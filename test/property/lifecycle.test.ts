@@ -40,6 +40,7 @@ const STEPS = [
   'empty',
   'schedule',
 ];
+const SHIFTS = ['append', 'append', 'discard', 'discard', 'fork', 'rewind', 'snapshot', 'restore'];
 const SNAPSHOTS = [
   'append',
   'append',
@@ -96,6 +97,7 @@ describeBackends('random operations agree with a naive model', (open, backend) =
     ['batches, padded prefills and rounds', mixed, BATCHES],
     ['steps, trees, aborts and a full device', mixed, STEPS],
     ['snapshots', mixed, SNAPSHOTS],
+    ['context shifts', single, SHIFTS],
     ['everything at once', mixed, Object.keys(operations).concat('append', 'append')],
   ])('%s', (_, kinds, names) => {
     const step = fc.tuple(fc.noBias(fc.constantFrom(...names)), fc.noShrink(fc.noBias(fc.nat())));

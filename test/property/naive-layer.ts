@@ -5,13 +5,15 @@ export class NaiveLayer {
   rows = [];
 
   constructor(kind) {
-    const { window = Infinity, sinks = 0, rewindSlack = 0, contiguous = false } = kind.options;
+    const { chunkSize, window = chunkSize ?? Infinity, sinks = 0, rewindSlack = 0 } = kind.options;
     this.kind = kind;
     this.recurrent = kind.name === 'recurrent';
     this.window = this.recurrent ? 1 : window;
     this.sinks = sinks;
     this.slack = rewindSlack;
-    this.contiguous = contiguous;
+    this.chunkSize = chunkSize;
+    this.contiguous = kind.options.contiguous ?? false;
+    this.exactTokens = Math.min(kind.options.exactTokens ?? 0, this.window);
   }
 
   get windowed() {
@@ -28,7 +30,8 @@ export class NaiveLayer {
   /** The positions that queries from `first` to `last` see. */
   seenBy(first, last) {
     const all = Array.from({ length: last + 1 }, (_, position) => position);
-    return all.filter((position) => position < this.sinks || position > first - this.window);
+    const start = this.chunkSize ? first - (first % this.chunkSize) : first - this.window + 1;
+    return all.filter((position) => position < this.sinks || position >= start);
   }
 
   /** The positions that a row needs in order to go on from `length`. */
@@ -52,7 +55,9 @@ export class NaiveLayer {
     row.tokens.push(...tokens);
     const chunk = [];
     if (!this.contiguous) {
-      for (const at of this.seenBy(first, row.tokens.length - 1)) chunk[at] = row.tokens[at];
+      for (let at = Math.max(0, first - this.window + 1); at < row.tokens.length; at++) {
+        chunk[at] = row.tokens[at];
+      }
     }
     row.chunk = chunk;
     if (!inRound || this.contiguous) this.forget(row);
@@ -61,6 +66,16 @@ export class NaiveLayer {
   rewind(row, length) {
     row.tokens.length = length;
     row.chunk = [];
+  }
+
+  /** A row's tokens once `[start, end)` is cut out and `turn` has moved the rest; null if refused. */
+  discarded({ tokens }, start, end, turn) {
+    const later = tokens.slice(end).map((token) => token && turn(token));
+    const kept = [...tokens.slice(0, start), ...later];
+    // Only the tokens that lead up to the end without a hole stay.
+    const hole = kept.findLastIndex((token) => !token);
+    if (hole >= this.sinks) kept.fill(undefined, this.sinks, hole);
+    return this.canResume(kept, kept.length) ? kept : null;
   }
 
   /** The tokens at those positions, or null if one is gone. */

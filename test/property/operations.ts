@@ -3,12 +3,12 @@
 import { Snapshot } from 'metal-kv';
 import { expectError } from '../support/errors';
 import { layersOf } from '../support/plans';
-import { stored } from '../support/reference';
 import { exactInput } from '../support/values';
+import { discard } from './discard';
 import { BOUND } from './kinds';
 import { NaiveLayer } from './naive-layer';
 import { step } from './step';
-import { Subject } from './subject';
+import { Subject, tokenOf } from './subject';
 
 const MAX_ROWS = 4;
 const clamp = (value, most) => Math.max(0, Math.min(value, most));
@@ -91,6 +91,7 @@ export function restoreAndCompare(subject, saved, target) {
 
 export const operations = {
   step,
+  discard,
 
   append({ dice }, subject) {
     ensureRows(subject, dice);
@@ -113,7 +114,7 @@ export const operations = {
     const row = twin.rows[index];
     const held = row.tokens.flatMap((token, position) => (token ? [position] : []));
     const position = held.length > 0 && dice.chance(0.5) ? dice.pick(held) : row.tokens.length;
-    const { planes, options } = twin.kind;
+    const { planes } = twin.kind;
     const inputs = planes.map(({ shape }) => exactInput([2, ...shape], dice.next));
     const blit = dice.chance(0.6);
     const [key, value] = inputs.map(({ data, shape }, p) =>
@@ -123,8 +124,9 @@ export const operations = {
     cache.store({ key, value, ...offsets, position, row: index });
     key.dispose();
     value.dispose();
-    const token = inputs.map(({ data }, p) =>
-      stored(data.slice(data.length / 2), planes[p].dtype, options),
+    const token = tokenOf(
+      twin.kind,
+      inputs.map(({ data }) => Array.from(data.slice(data.length / 2))),
     );
     if (position < row.tokens.length) {
       row.tokens[position] = token;

@@ -5,8 +5,8 @@ import { Tensor } from '../../lib/device/tensor';
 import { expectError } from '../support/errors';
 import { range } from '../support/lists';
 import { layersOf, observe } from '../support/plans';
-import { maxError, take } from '../support/values';
 import { BOUND } from './kinds';
+import { copiesFrom, sightOf } from './subject';
 
 /** What one row brings. `parents` and `spans` count from its first token of the step. */
 function drawRow(dice, mayBranch) {
@@ -28,20 +28,25 @@ function pathTo({ parents }, token) {
   return token < 0 ? [] : [...pathTo({ parents }, parents ? parents[token] : token - 1), token];
 }
 
-/** The tokens, of those held and those added, that one of the step's queries sees. */
-function seenBy(twin, held, added, row, token) {
+/** What one of the step's queries sees, of the tokens held and those added. */
+function seenBy(twin, from, held, added, row, token) {
   const line = [...held, ...pathTo(row, token).map((index) => added[index])];
-  const seen = new Set(twin.seenBy(line.length - 1, line.length - 1).map((at) => line[at]));
+  const position = line.length - 1;
+  const seen = new Map(twin.seenBy(position, position).map((at) => [at, line[at]]));
   const span = row.spans.find(({ start, end }) => start <= token && token < end);
-  return [...new Set([...seen, ...(span ? added.slice(span.start, span.end) : [])])];
+  for (const i of span ? range(span.start, span.end) : []) seen.set(held.length + i, added[i]);
+  const inOrder = [...seen].sort(([a], [b]) => a - b);
+  return sightOf(twin, from, position, inOrder);
 }
 
 /** Whether the step would pass a bound, or overwrite the window of a contiguous ring. */
 function passesBound(twins, lengths, rows) {
   return rows.some(({ count }, r) => {
     const end = lengths[r] + count;
-    const loses = ({ contiguous, sinks, window, slack }) =>
-      contiguous && count > slack && end > sinks + window + slack;
+    const loses = (twin) =>
+      twin.contiguous &&
+      Math.max(twin.sinks, twin.neededAt(lengths[r])[twin.sinks] ?? 0) <
+        end - twin.window - twin.slack;
     return end > BOUND || twins.some(loses);
   });
 }
@@ -90,10 +95,11 @@ function appendTo(subject, layer, twin, rows, step, isFull) {
 function expectAttention(subject, layer, twin, rows, added) {
   if (twin.recurrent || twin.kind.name === 'hidden') return;
   const seen = rows.flatMap((row, r) =>
-    range(0, row.count).map((token) => seenBy(twin, twin.rows[r].tokens, added[r], row, token)),
+    range(0, row.count).map((token) =>
+      seenBy(twin, copiesFrom(layer, r), twin.rows[r].tokens, added[r], row, token),
+    ),
   );
-  const { out, expected } = subject.attend(layer, twin, [seen]);
-  expect(maxError(take(out), expected)).toBeLessThan(1e-4);
+  subject.expectAttention(layer, twin, [seen]);
 }
 
 function commit(subject, step, rows, added) {

@@ -1,9 +1,10 @@
 // A real cache beside its naive twin: how to append to both, and how to compare them.
 
+import { stackOf } from '../../lib/caches/cache';
 import { expectError } from '../support/errors';
 import { chunks, range } from '../support/lists';
 import { layersOf } from '../support/plans';
-import { attendHead, attendToken, stored } from '../support/reference';
+import { attendHead, attendToken, stored, turned } from '../support/reference';
 import { exactInput, maxError, sizeOf, take } from '../support/values';
 import { NaiveLayer } from './naive-layer';
 
@@ -13,6 +14,31 @@ function transpose(values, [, a, b, dim]) {
     const vectors = chunks(row, dim);
     return range(0, b).flatMap((j) => range(0, a).flatMap((i) => vectors[i * b + j]));
   });
+}
+
+/** A RoPE that fits heads of `dim` values, or null if none does. */
+export function drawRope(dice, dim, frequency) {
+  if (dim < 2) return null;
+  const pairs = dice.int(1, Math.floor(dim / 2));
+  const frequencies = range(0, pairs).map(frequency);
+  return { frequencies, interleaved: dice.chance(0.5), offset: dice.int(0, dim - 2 * pairs) };
+}
+
+/** What a layer holds of a vector for each plane. `exact` is the token as its copy has it. */
+export function tokenOf({ planes, options }, vectors) {
+  const token = planes.map(({ dtype }, p) => stored(vectors[p], dtype, options));
+  return Object.assign(token, { exact: vectors });
+}
+
+/** Where a row's exact copies begin. test/positions pins that; here they only have to be right. */
+export const copiesFrom = (layer, row) => stackOf(layer).layers[1]?.rows[row].floor ?? Infinity;
+
+/** What the query at `position` attends of `seen`, a list of `[position, token]`. */
+export function sightOf(twin, from, position, seen) {
+  const exactFrom = Math.max(from, position - twin.exactTokens + 1);
+  const positions = seen.map(([at]) => at);
+  const tokens = seen.map(([at, token]) => (at >= exactFrom ? token.exact : token));
+  return { position, positions, tokens };
 }
 
 export class Subject {
@@ -51,11 +77,15 @@ export class Subject {
   }
 
   /** Random inputs for a layer; their vectors, by plane; and each token as the layer will store it. */
-  draw({ kind: { planes, options } }, rows, columns) {
+  draw({ kind }, rows, columns) {
+    const { planes } = kind;
     const inputs = planes.map(({ shape }) => exactInput([rows, columns, ...shape], this.dice.next));
     const vectors = inputs.map(({ data }, p) => chunks(data, sizeOf(planes[p].shape)));
     const tokenAt = (row, column) =>
-      planes.map(({ dtype }, p) => stored(vectors[p][row * columns + column], dtype, options));
+      tokenOf(
+        kind,
+        vectors.map((list) => list[row * columns + column]),
+      );
     return { inputs, vectors, tokenAt };
   }
 
@@ -127,18 +157,29 @@ export class Subject {
       const rows = twin.rows.map((row, r) => twin.read(row, positions[r]));
       if (rows.includes(null))
         return expectError(() => layer.fetch({ queries }), 'ERR_OUT_OF_RANGE');
-      this.expectFetch(layer, twin, rows, queries);
+      const sightAt = (r, position, sees = () => true) => {
+        const held = positions[r].map((at, i) => [at, rows[r][i]]);
+        return sightOf(twin, copiesFrom(layer, r), position, held.filter(sees));
+      };
+      const fetched = twin.rows.map(
+        ({ tokens }, r) => sightAt(r, tokens.length - Math.max(1, real[r][1] - real[r][0])).tokens,
+      );
+      this.expectFetch(layer, twin, fetched, queries);
 
-      // For each row and query, which of the row's positions it sees; null for padding.
-      const seen = twin.rows.map(({ tokens: { length } }, r) =>
+      // For each row and query, what it sees; null for padding.
+      const sights = twin.rows.map(({ tokens: { length } }, r) =>
         range(0, queries).map((query) => {
           if (query < real[r][0] || query >= real[r][1]) return null;
           const position = length - (real[r][1] - query);
-          return positions[r].map((at) => twin.seenBy(position, position).includes(at));
+          const seen = twin.seenBy(position, position);
+          return sightAt(r, position, ([at]) => seen.includes(at));
         }),
       );
-      this.expectMask(layer, seen, queries);
-      if (twin.kind.name !== 'hidden') this.expectAttention(layer, twin, rows, seen);
+      const flags = sights.map((row, r) =>
+        row.map((sight) => sight && positions[r].map((at) => sight.positions.includes(at))),
+      );
+      this.expectMask(layer, flags, queries);
+      if (twin.kind.name !== 'hidden') this.expectAttention(layer, twin, sights);
     });
   }
 
@@ -161,7 +202,8 @@ export class Subject {
       const values = rows.flatMap((row) => [...padding(row), ...row.flatMap((token) => token[p])]);
       const headMajor = layout === 'BHTD' && shape.length === 2;
       const expected = headMajor ? transpose(values, [rows.length, width, ...shape]) : values;
-      expect(maxError(take(fetched[name]), expected)).toBe(0);
+      const error = maxError(take(fetched[name]), expected);
+      expect(error).toBeLessThan(kind.options.rotate ? 1e-6 : 1e-12);
     });
   }
 
@@ -175,16 +217,9 @@ export class Subject {
     });
   }
 
-  expectAttention(layer, twin, rows, visible) {
-    const seen = visible.map((row, r) =>
-      row.map((flags) => flags && rows[r].filter((_, i) => flags[i])),
-    );
-    const { out, expected } = this.attend(layer, twin, seen);
-    expect(maxError(take(out), expected)).toBeLessThan(1e-4);
-  }
-
-  /** Attends random queries. `seen` has the tokens that each sees, by row; null for padding. */
-  attend(layer, { kind: { name, options } }, seen) {
+  /** Attends random queries. `seen` has the sight of each, by row; null for padding. */
+  expectAttention(layer, twin, seen) {
+    const { name, options } = twin.kind;
     const { dice } = this;
     const heads = (options.kvHeads ?? 1) * dice.int(1, 3);
     const dims = name === 'kv' ? [options.headDim] : [options.kvLoraRank, options.ropeHeadDim];
@@ -192,12 +227,21 @@ export class Subject {
       exactInput([seen.length, seen[0].length, heads, dim], dice.next),
     );
     const queries = inputs.map(({ data }, i) => chunks(data, heads * dims[i]));
+    const extras = name === 'kv' ? this.drawExtras(heads, options) : { scale: 0.4 };
     const expected = seen.flatMap((row, r) =>
-      row.flatMap((tokens, query) => {
-        if (!tokens) return new Array(heads * (options.valueDim ?? options.kvLoraRank)).fill(0);
-        const [first, second] = [0, 1].map((p) => tokens.map((token) => token[p]));
+      row.flatMap((sight, query) => {
+        if (!sight) return new Array(heads * (options.valueDim ?? options.kvLoraRank)).fill(0);
+        const [first, second] = [0, 1].map((p) => sight.tokens.map((token) => token[p]));
         const [own, rope] = queries.map((list) => list[r * row.length + query]);
-        if (name === 'kv') return attendToken(own, first, second, options);
+        if (name === 'kv') {
+          const { position, positions } = sight;
+          const distances = positions.map((at) => at - position);
+          const gap = positions[twin.sinks] - twin.sinks || 0;
+          const keys = first.map((key, i) =>
+            extras.rope && i < twin.sinks ? turned(key, dims[0], extras.rope, gap) : key,
+          );
+          return attendToken(own, keys, second, { ...options, ...extras, distances });
+        }
         const keys = first.map((latent, i) => [...latent, ...second[i]]);
         return chunks(own, dims[0]).flatMap((head, h) =>
           attendHead([...head, ...chunks(rope, dims[1])[h]], keys, first, { scale: 0.4 }),
@@ -206,8 +250,16 @@ export class Subject {
     );
     const tensors = [];
     const given = inputs.map((input) => this.disguise(input, tensors));
-    const out = layer.attend(...given, name === 'mla' ? { scale: 0.4 } : {});
+    const out = layer.attend(...given, extras);
     for (const tensor of tensors) tensor.dispose();
-    return { out, expected };
+    expect(maxError(take(out), expected)).toBeLessThan(1e-4);
+  }
+
+  drawExtras(heads, { headDim }) {
+    const { dice } = this;
+    return {
+      alibiSlopes: dice.chance(0.2) ? range(0, heads).map((h) => 2 ** -(h + 1)) : undefined,
+      rope: dice.chance(0.5) ? drawRope(dice, headDim, () => dice.next()) : null,
+    };
   }
 }

@@ -5,17 +5,24 @@ import { chunks } from './lists';
 export const dot = (a, b) => a.reduce((sum, value, i) => sum + value * b[i], 0);
 
 /** One head's attention over lists of key and value vectors. */
-export function attendHead(query, keys, values, { scale, softcap = 0, sinkLogit = -Infinity }) {
-  const raw = keys.map((key) => dot(query, key) * scale);
-  const logits = softcap ? raw.map((logit) => softcap * Math.tanh(logit / softcap)) : raw;
+export function attendHead(query, keys, values, options) {
+  const { scale, softcap = 0, sinkLogit = -Infinity, biases } = options;
+  const logits = keys.map((key, j) => {
+    const raw = dot(query, key) * scale;
+    return (softcap ? softcap * Math.tanh(raw / softcap) : raw) + (biases?.[j] ?? 0);
+  });
   const top = logits.reduce((a, b) => Math.max(a, b), sinkLogit);
   const weights = logits.map((logit) => Math.exp(logit - top));
   const total = weights.reduce((a, b) => a + b, Math.exp(sinkLogit - top));
   return values[0].map((_, d) => weights.reduce((sum, w, j) => sum + w * values[j][d], 0) / total);
 }
 
-/** Grouped-query attention of one token. Keys and values are flat lists, one for each position. */
-export function attendToken(query, keys, values, { kvHeads, headDim, sinkLogits, ...options }) {
+/**
+ * Grouped-query attention of one token. Keys and values are flat lists, one for each position. With
+ * `alibiSlopes`, `distances` has each key's position less the query's.
+ */
+export function attendToken(query, keys, values, options) {
+  const { kvHeads, headDim, sinkLogits, alibiSlopes, distances } = options;
   const heads = chunks(query, headDim);
   const valueDim = values[0].length / kvHeads;
   return heads.flatMap((head, h) => {
@@ -24,9 +31,40 @@ export function attendToken(query, keys, values, { kvHeads, headDim, sinkLogits,
       head,
       keys.map((key) => key.slice(group * headDim, (group + 1) * headDim)),
       values.map((value) => value.slice(group * valueDim, (group + 1) * valueDim)),
-      { scale: headDim ** -0.5, sinkLogit: sinkLogits?.[h], ...options },
+      {
+        scale: headDim ** -0.5,
+        sinkLogit: sinkLogits?.[h],
+        biases: alibiSlopes && distances.map((distance) => alibiSlopes[h] * distance),
+        ...options,
+      },
     );
   });
+}
+
+/** Heads of `dim` values, one after another, turned by RoPE through `by` positions. */
+export function turned(values, dim, { frequencies, interleaved = false, offset = 0 }, by) {
+  return chunks(values, dim).flatMap((head) => {
+    const result = [...head];
+    Array.from(frequencies).forEach((frequency, i) => {
+      const a = offset + (interleaved ? 2 * i : i);
+      const b = a + (interleaved ? 1 : frequencies.length);
+      const [cos, sin] = [Math.cos(by * frequency), Math.sin(by * frequency)];
+      result[a] = head[a] * cos - head[b] * sin;
+      result[b] = head[a] * sin + head[b] * cos;
+    });
+    return result;
+  });
+}
+
+const isOdd = (bits) => bits > 0 && isOdd(bits >> 1) !== (bits % 2 === 1);
+
+/** Each block of values times the orthonormal Hadamard matrix of that size. */
+export function hadamard(values, size) {
+  return chunks(values, size).flatMap((block) =>
+    block.map(
+      (_, i) => block.reduce((sum, x, j) => (isOdd(i & j) ? sum - x : sum + x), 0) / size ** 0.5,
+    ),
+  );
 }
 
 const FORMATS = {
@@ -71,8 +109,12 @@ export function quantizeGroup(values, dtype, scaleDtype) {
 }
 
 /** What a cache holds after storing `values`. */
-export function stored(values, dtype, { groupSize = 64, scaleDtype = 'f16' } = {}) {
+export function stored(values, dtype, { groupSize = 64, scaleDtype = 'f16', ...more } = {}) {
   if (dtype in FORMATS) return Array.from(values, (value) => roundTo(dtype, value));
+  if (more.rotate) {
+    const codes = stored(hadamard(values, more.headDim), dtype, { groupSize, scaleDtype });
+    return hadamard(codes, more.headDim);
+  }
   return chunks(values, groupSize).flatMap((group) => {
     const { codes, scale, bias } = quantizeGroup(group, dtype, scaleDtype);
     return codes.map((code) => Math.fround(code * scale + bias));

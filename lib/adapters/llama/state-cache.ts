@@ -38,6 +38,10 @@ class OpaqueCache extends LayerCache {
     const planes = sizes.map((bytes) => new Plane('words', 'f16', 1, bytes / 2));
     super(device, { spec: pagedSpec('llama.cpp', planes, Infinity, retention), options: {} });
   }
+
+  get kind(): 'hidden' {
+    return 'hidden';
+  }
 }
 
 /** Its layers are the state's layers of attention, cache after cache, and then its tail's pieces. */

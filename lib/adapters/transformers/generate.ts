@@ -27,6 +27,10 @@ export interface StorageOptions {
   valueDtype?: StorageType;
   /** Values that share a scale and a bias in q8 and q4: 32, 64 (the default) or 128. */
   groupSize?: number;
+  /** Rotates heads before they are quantized, as in a `KVCache`. Default false. */
+  rotate?: boolean;
+  /** How many of a prompt's last tokens are also kept unquantized. Default 0. */
+  exactTokens?: number;
 }
 
 /** The `prefix_cache` argument that `generate`, or a pipeline, takes beside its own. */
@@ -61,6 +65,8 @@ export function withPrefixCache<Model extends { generate(args: never): Promise<u
   });
 }
 
+const STORAGE_OPTIONS = ['dtype', 'valueDtype', 'groupSize', 'rotate', 'exactTokens'] as const;
+
 /** With one of these, the tokens alone do not say what the K/V are. */
 const OWN_STATE = ['past_key_values', 'position_ids', 'inputs_embeds'];
 
@@ -74,7 +80,7 @@ class Generator {
   constructor(model: PeerModel, prefixes: unknown, options: unknown) {
     if (!(prefixes instanceof PrefixCache)) throw expected('prefixes', 'a PrefixCache', prefixes);
     assertLive(prefixes, 'prefixes');
-    const given = check.options('options', options, ['dtype', 'valueDtype', 'groupSize']);
+    const given = check.options('options', options, STORAGE_OPTIONS);
     this.#model = model;
     this.#prefixes = prefixes;
     this.#graph = graphOf(model);
@@ -83,9 +89,8 @@ class Generator {
         kvHeads: keys.heads,
         headDim: keys.dim,
         valueDim: values.dim,
+        ...given,
         dtype: given.dtype ?? keys.dtype,
-        valueDtype: given.valueDtype,
-        groupSize: given.groupSize,
       }),
     );
   }

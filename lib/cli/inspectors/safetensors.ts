@@ -1,7 +1,7 @@
 // Files of saveCache and of mlx-lm.
 
 import { inspect } from 'node:util';
-import { isCacheFile, VERSION } from '../../formats/cache-file/manifest';
+import { isCacheFile } from '../../formats/cache-file/manifest';
 import { verifyCacheFile } from '../../formats/cache-file/verify';
 import { type Blueprint, leavesOf, mapTree } from '../../formats/contents';
 import { layoutOf } from '../../formats/mlx/layout';
@@ -36,9 +36,10 @@ export const inspectSafetensors: Inspector = async ({ path, start }) => {
     const header = await readHeader(source);
     const byteLength = file.size;
     if (isCacheFile(header)) {
-      const { lengths: rowOffsets, layers, metadata } = await verifyCacheFile(source, header);
-      const data = { kind: 'cache', version: VERSION, byteLength, rowOffsets, layers, metadata };
-      const rows = rowsOf(`version ${VERSION}, checksums correct`, data, leavesOf(layers));
+      const manifest = await verifyCacheFile(source, header);
+      const { version, lengths: rowOffsets, layers, metadata } = manifest;
+      const data = { kind: 'cache', version, byteLength, rowOffsets, layers, metadata };
+      const rows = rowsOf(`version ${version}, checksums correct`, data, leavesOf(layers));
       return { title: 'metal-kv cache', rows, data };
     }
     if (!layoutOf(header.metadata)) {
@@ -85,7 +86,9 @@ function describeLayer(layer: Layer): string {
     valueDim: options.headDim,
     valueDtype: options.dtype,
     ...(!isQuantized && { groupSize: options.groupSize, scaleDtype: options.scaleDtype }),
-    ...(!options.window && { rewindSlack: options.rewindSlack }),
+    ...(!(options.window ?? options.chunkSize ?? options.exactTokens) && {
+      rewindSlack: options.rewindSlack,
+    }),
   };
   const telling = Object.entries(options).filter(
     ([key, value]) => value !== undefined && value !== implied[key],

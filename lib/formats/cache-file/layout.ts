@@ -6,7 +6,7 @@ import { isQuantized } from '../../device/dtype';
 import { countPositions } from '../../memory/page';
 import { type Parcel, parcelsOf, type PlaneRange, planeRangesOf } from '../../sequence/transfer';
 import { expected } from '../../util/errors';
-import { heldBy, type LayerContents, partsOf } from '../contents';
+import { heldBy, partsOf, type StoredLayer } from '../contents';
 import { ELEMENT_TYPE_OF, type Header, type TensorShape } from '../safetensors';
 import { refusal, type Source } from '../source';
 
@@ -20,14 +20,14 @@ export class Layout {
   private readonly ranges: PlaneRange[][] = [];
   private readonly firstPlanes: number[] = [];
 
-  constructor(layers: readonly LayerContents[]) {
-    layers.forEach(({ spec, fills }, layer) => {
+  constructor(layers: readonly StoredLayer[]) {
+    layers.forEach(({ spec, fills, number }, layer) => {
       const held = fills.map((fill) => heldBy(spec, fill));
       const tokens = countPositions(held.flat());
       this.ranges.push(planeRangesOf(spec, layer, held));
       this.firstPlanes.push(this.planes.length);
       spec.planes.forEach(({ name: planeName, dtype, heads, dim, tokenBytes }, plane) => {
-        const name = `layers.${layer}.${spec.retention.kind === 'state' ? `states.${plane}` : planeName}`;
+        const name = `layers.${number}.${spec.retention.kind === 'state' ? `states.${plane}` : planeName}`;
         this.planes.push(
           isQuantized(dtype)
             ? { name, dtype: 'U8', shape: [tokens, tokenBytes] }

@@ -1,3 +1,4 @@
+import type { AnyCache } from '../../caches/any-cache';
 import { type Cache, stackOf } from '../../caches/cache';
 import { contextOf, type Device } from '../../device/device';
 import type { Layer } from '../../sequence/layer';
@@ -7,7 +8,7 @@ import { expected } from '../../util/errors';
 import { filePath, withInputFile } from '../../util/io/file';
 import { rotatingBuffers } from '../../util/io/pacing';
 import { isReadable } from '../../util/io/stream';
-import { construct, type LayerContents, leavesOf, populate } from '../contents';
+import { construct, populate, type StoredLayer, storedLayersOf } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { readHeader } from '../safetensors';
 import {
@@ -34,7 +35,7 @@ export async function loadCache(
   device: Device,
   source: string | URL | NodeJS.ReadableStream,
   options?: LoadOptions,
-): Promise<LoadedCache> {
+): Promise<LoadedCache<AnyCache>> {
   contextOf(device);
   const signal = check.signal(check.options('options', options, ['signal']).signal);
   if (!isReadable(source)) {
@@ -50,12 +51,16 @@ export async function loadCache(
   }
 }
 
-async function load(device: Device, source: Source, signal?: AbortSignal): Promise<LoadedCache> {
+async function load(
+  device: Device,
+  source: Source,
+  signal?: AbortSignal,
+): Promise<LoadedCache<AnyCache>> {
   const header = await readHeader(source);
   const manifest = await readManifest(source, header);
   const { cache, leaves, layout } = checkingHeader(source, () => {
     const layers = layersOf(manifest);
-    const leaves = leavesOf(layers);
+    const leaves = storedLayersOf(layers);
     const cache = construct(device, layers);
     stackOf(cache).layers.forEach((layer, i) => applyBound(layer, leaves[i]));
     const layout = new Layout(leaves);
@@ -63,11 +68,11 @@ async function load(device: Device, source: Source, signal?: AbortSignal): Promi
     return { cache, leaves, layout };
   });
   await populate(cache, leaves, () => readLayers(source, cache, layout, signal));
-  return { cache, metadata: manifest.metadata };
+  return { cache: cache as AnyCache, metadata: manifest.metadata };
 }
 
 /** Sets the layer's bound, and checks that its rows fit. */
-function applyBound(layer: Layer, { bound, fills }: LayerContents): void {
+function applyBound(layer: Layer, { bound, fills }: StoredLayer): void {
   if (bound) layer.limit(bound);
   for (const { length } of fills) {
     layer.assertFits(length);

@@ -3,7 +3,7 @@
 import { countPositions } from '../../memory/page';
 import type { PlaneRange } from '../../sequence/transfer';
 import type { InputFile } from '../../util/io/file';
-import { type Contents, heldBy, type LayerContents, leavesOf, partsOf } from '../contents';
+import { type Contents, heldBy, partsOf, type StoredLayer, storedLayersOf } from '../contents';
 import { readHeader } from '../safetensors';
 import { checkingHeader, fileSource, type Source } from '../source';
 import { Layout } from './layout';
@@ -26,7 +26,7 @@ export async function openCacheFile(
   const header = await readHeader(whole);
   const manifest = await verifyCacheFile(stoppable, header);
   const layers = checkingHeader(whole, () => layersOf(manifest));
-  const leaves = leavesOf(layers);
+  const leaves = storedLayersOf(layers);
   const layout = new Layout(leaves);
   checkingHeader(whole, () => layout.checkTensors(header));
   const rowStarts = leaves.map(rowStartsOf);
@@ -47,7 +47,7 @@ export async function openCacheFile(
 }
 
 /** How many tokens lie before each row's, in each of the layer's tensors. */
-function rowStartsOf({ spec, fills }: LayerContents): number[] {
+function rowStartsOf({ spec, fills }: StoredLayer): number[] {
   const starts = [0];
   for (const [row, fill] of fills.entries()) {
     starts.push(starts[row] + countPositions(heldBy(spec, fill)));

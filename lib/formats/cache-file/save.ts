@@ -6,7 +6,7 @@ import { filePath, writeFully } from '../../util/io/file';
 import { pacer, rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
 import { isWritable, writeStream } from '../../util/io/stream';
-import { type Contents, leavesOf, watched, withContentsOf } from '../contents';
+import { type Contents, storedLayersOf, watched, withContentsOf } from '../contents';
 import { checkMetadata, type SaveOptions } from '../options';
 import { makeHeader } from '../safetensors';
 import { Layout } from './layout';
@@ -57,7 +57,7 @@ function filePartsOf(
   metadata: unknown,
   allocate: (bytes: number) => Buffer,
 ): AsyncGenerator<Uint8Array> {
-  const layout = new Layout(leavesOf(contents.layers));
+  const layout = new Layout(storedLayersOf(contents.layers));
   const entries = [...manifestEntries(contents), ...checkMetadata(metadata, USER_PREFIX)];
   const header = makeHeader(new Map(entries), layout.tensors);
 

@@ -114,6 +114,10 @@ function checkShapes(layers: readonly LayerContents[], model: GgufModel): void {
     throw misfit(model, `it has ${model.layers.length} layers, and the cache ${layers.length}`);
   }
   layers.forEach(({ spec }, number) => {
+    if (spec.planes.some(({ rotated }) => rotated)) {
+      const message = `Cannot make a state of layer ${number}: llama.cpp cannot read a cache with rotate`;
+      throw new MetalKVError('ERR_UNSUPPORTED', message);
+    }
     const { kvHeads, headDim, valueDim } = model.layers[number];
     const wanted = `keys ${kvHeads}x${headDim}, values ${kvHeads}x${valueDim}`;
     const found = spec.planes.map(({ name, heads, dim }) => `${name} ${heads}x${dim}`).join(', ');

@@ -1,6 +1,7 @@
 // Where a prompt's state lies in a store. See docs/formats.md.
 
 import { createHash } from 'node:crypto';
+import type { LayerSpec } from '../../sequence/spec';
 import { type Parcel, parcelsOf, type PlaneRange, planeRangesOf } from '../../sequence/transfer';
 import type { Medium, Passage } from '../passage';
 import type { Prompt } from '../prompt';
@@ -11,6 +12,13 @@ const PART_BYTES = 4 * 2 ** 20;
 
 /** The chunk that has the last token of a prefix. */
 export const lastChunkOf = (length: number): number => Math.floor((length - 1) / CHUNK_TOKENS);
+
+/** What holds a layer's tokens. It is a part of the keys. */
+type EntryKind = 'chunk' | 'state' | 'exact';
+
+function entryKindOf({ retention }: LayerSpec): EntryKind {
+  return retention.needsCheckpoints ? 'state' : retention.forgets ? 'exact' : 'chunk';
+}
 
 /** One entry's share of a chunk or checkpoint. */
 export interface Part extends Readonly<Parcel> {
@@ -105,12 +113,25 @@ export class Place {
   }
 
   checkpointParts(ending: Passage): Part[] {
-    const stem = this.stemOf(ending, 'state');
-    const parcels = this.packing.ofCheckpoint(ending.end);
+    return this.partsAt(ending, 'state');
+  }
+
+  /** Of the exact copies that end with `ending`. */
+  exactKey(ending: Passage): string {
+    return `${this.stemOf(ending, 'exact')}-0`;
+  }
+
+  exactParts(ending: Passage): Part[] {
+    return this.partsAt(ending, 'exact');
+  }
+
+  private partsAt(ending: Passage, kind: EntryKind): Part[] {
+    const stem = this.stemOf(ending, kind);
+    const parcels = this.packing.pack(kind, ending.end);
     return parcels.map((parcel, index) => ({ ...parcel, key: `${stem}-${index}` }));
   }
 
-  private stemOf(passage: Passage, kind: 'chunk' | 'state'): string {
+  private stemOf(passage: Passage, kind: EntryKind): string {
     return `${this.nameOf(passage).toString('hex')}-${kind}`;
   }
 
@@ -146,18 +167,15 @@ class Packing {
 
   /** For a chunk of that many tokens at position 0. */
   ofChunk(tokens: number): Parcel[] {
-    const parcels = this.chunks.get(tokens) ?? this.pack(false, tokens);
+    const parcels = this.chunks.get(tokens) ?? this.pack('chunk', tokens);
     this.chunks.set(tokens, parcels);
     return parcels;
   }
 
-  ofCheckpoint(position: number): Parcel[] {
-    return this.pack(true, position);
-  }
-
-  private pack(checkpoint: boolean, length: number): Parcel[] {
-    const ranges = this.scheme.bare.layers.flatMap(({ spec, isCheckpoint }, layer) =>
-      isCheckpoint === checkpoint
+  /** What the layers of that kind need in order to go on from `length`. */
+  pack(kind: EntryKind, length: number): Parcel[] {
+    const ranges = this.scheme.bare.layers.flatMap(({ spec }, layer) =>
+      entryKindOf(spec) === kind
         ? planeRangesOf(spec, layer, [spec.retention.neededAt(length)])
         : [],
     );

@@ -30,12 +30,16 @@ export async function erase(
     const checkpoints = addresses.scheme.needsCheckpoints
       ? await present(connection, endings, (ending) => place.checkpointKey(ending))
       : [];
+    const copies = addresses.scheme.hasExactCopies
+      ? await present(connection, endings, (ending) => place.exactKey(ending))
+      : [];
 
     const head =
       from > own.start && chunks.length > 0 && (await keepHead(connection, place, chunks[0], from));
     const parts = [
       ...chunks.flatMap((chunk) => place.chunkParts(chunk)),
       ...checkpoints.flatMap((ending) => place.checkpointParts(ending)),
+      ...copies.flatMap((ending) => place.exactParts(ending)),
     ];
     // Its own chunk goes even if it seems absent, so that a store which is partly down says so.
     await connection.delete([...new Set([...parts.map(({ key }) => key), place.chunkKey(own)])]);

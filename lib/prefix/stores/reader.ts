@@ -3,7 +3,15 @@ import { addPositions, releaseAll, uploadTo } from '../../sequence/transfer';
 import { pacer, rotatingBuffers } from '../../util/io/pacing';
 import { roundDown, roundUp } from '../../util/numbers';
 import type { Chain } from '../chain';
-import { type Addresses, CHUNK_TOKENS, keysOf, lastChunkOf, type Part } from './address';
+import type { Passage } from '../passage';
+import {
+  type Addresses,
+  CHUNK_TOKENS,
+  keysOf,
+  lastChunkOf,
+  type Part,
+  type Place,
+} from './address';
 import type { Connection } from './connection';
 import { HEADER_BYTES } from './entry';
 import type { Load } from './load';
@@ -22,6 +30,8 @@ export class Reader {
   private readonly addresses: Addresses;
   /** The images that are being filled. They cannot be evicted, so each is small. */
   private readonly unfinished = new Set<Image>();
+  /** Of the exact copies that it has read. */
+  private exactKeys: string[] = [];
 
   constructor(
     private readonly connection: Connection,
@@ -39,7 +49,7 @@ export class Reader {
     let target = this.finding.reusable;
     await load.takeTurn({ chain, target });
     if (chain.end < target) await this.readChunks(target);
-    if (!addresses.scheme.needsCheckpoints) return;
+    if (!addresses.scheme.needsCheckpoints) return this.readLatestCopies();
     if (chain.end < target)
       target = await findResumePoint(source, addresses, load.reusable, chain.end);
     while (target > load.reusable && !(await this.readCheckpoint(target))) {
@@ -62,7 +72,7 @@ export class Reader {
       const { place, ending } = addresses.endingAt(end);
       keys.push(place.markKey, ...keysOf(place.checkpointParts(ending)));
     }
-    await this.connection.touch(keys);
+    await this.connection.touch([...keys, ...this.exactKeys]);
   }
 
   private partsOf(chunk: number): Part[] {
@@ -108,10 +118,45 @@ export class Reader {
       const whole = await this.readParts(
         place.checkpointParts(ending).map((part) => ({ ...part, image })),
       );
-      if (whole) this.finish(image, position);
-      return whole;
+      if (!whole) return false;
+      if (this.addresses.scheme.hasExactCopies) await this.readCopies(image, place, ending);
+      this.finish(image, position);
+      return true;
     } finally {
       this.abandon();
+    }
+  }
+
+  /** The exact copies at the end of the stored prompt, if they reach back to the chain's end. */
+  private async readLatestCopies(): Promise<void> {
+    const { addresses, chain } = this;
+    const { matched, tail } = this.finding.route;
+    const end = tail?.end ?? matched;
+    if (!addresses.scheme.hasExactCopies || chain.end === 0 || chain.checkpointAt(chain.end))
+      return;
+    const place = addresses.at(lastChunkOf(end));
+    const image = this.begin(end, end);
+    try {
+      await this.readCopies(image, place, tail ?? addresses.endingAt(end).ending);
+      if (this.load.signal.aborted) return;
+      for (const layer of image.layers) layer.endUpload(end);
+      chain.addExactCopies(image);
+    } finally {
+      this.abandon();
+    }
+  }
+
+  /** Fills the image's layers of exact copies, or leaves them bare: a restore can do without. */
+  private async readCopies(image: Image, place: Place, ending: Passage): Promise<void> {
+    const parts = place.exactParts(ending);
+    const [isStored] = await this.source.has([place.exactKey(ending)]);
+    if (isStored && (await this.readParts(parts.map((part) => ({ ...part, image }))))) {
+      this.exactKeys = keysOf(parts);
+    } else {
+      releaseAll(
+        image.context,
+        image.layers.filter(({ spec }) => spec.retention.kind === 'exact'),
+      );
     }
   }
 

@@ -1,6 +1,7 @@
 // Writes to a store what it lacks of a prompt.
 
 import type { Image } from '../../sequence/image';
+import type { Retention } from '../../sequence/retention';
 import { download, type PlaneRange, releaseAll } from '../../sequence/transfer';
 import { MetalKVError } from '../../util/errors';
 import { forEachOverlapped, pacer } from '../../util/io/pacing';
@@ -63,8 +64,13 @@ interface Unit {
 export async function writePrompt(connection: Connection, job: Job): Promise<boolean> {
   const { scheme, prompt, end, checkpoint } = job.chain;
   const addresses = new Addresses(scheme, prompt, end);
-  if (checkpoint && !hasWholeWindows(checkpoint.image)) return false;
-  const { units, complete } = await unitsThatFit(connection, addresses);
+  if (checkpoint && !isWhole(checkpoint.image, 'window')) return false;
+  const withCopies =
+    scheme.hasExactCopies && checkpoint?.image.end === end && isWhole(checkpoint.image, 'exact');
+  const { units, complete } = await unitsThatFit(
+    connection,
+    unitsOf(connection, addresses, withCopies),
+  );
   if (!complete && scheme.needsCheckpoints) return false;
 
   const keys = units.flatMap(({ signKey, parts }) => [signKey, ...keysOf(parts)]);
@@ -79,14 +85,19 @@ export async function writePrompt(connection: Connection, job: Job): Promise<boo
   return complete;
 }
 
-/** A ring from another engine's file can hold less than its window. */
-function hasWholeWindows({ layers, end }: Image): boolean {
-  return layers.every(({ spec, rows }) =>
-    rows.every(({ oldest }) => spec.retention.covers(oldest, end)),
+/** A window from another engine's file can hold less than its size, and so can exact copies. */
+function isWhole({ layers, end }: Image, kind: Retention['kind']): boolean {
+  return layers.every(
+    ({ spec: { retention }, rows }) =>
+      retention.kind !== kind || rows.every(({ oldest }) => retention.covers(oldest, end)),
   );
 }
 
-function* unitsOf(connection: Connection, addresses: Addresses): Generator<Unit> {
+function* unitsOf(
+  connection: Connection,
+  addresses: Addresses,
+  withCopies: boolean,
+): Generator<Unit> {
   const { end } = addresses.passage;
   for (let chunk = 0; chunk <= lastChunkOf(end); chunk++) {
     const place = addresses.at(chunk);
@@ -96,20 +107,21 @@ function* unitsOf(connection: Connection, addresses: Addresses): Generator<Unit>
       writeSign: () => addBranch(connection, place, place.own),
     };
   }
-  if (!addresses.scheme.needsCheckpoints) return;
   const { place, ending } = addresses.endingAt(end);
   const writeSign = (): Promise<void> => connection.write(place.markKey, newEntry(0));
-  yield { parts: place.checkpointParts(ending), signKey: place.markKey, writeSign };
+  const sign = { signKey: place.markKey, writeSign };
+  if (withCopies) yield { parts: place.exactParts(ending), ...sign };
+  if (addresses.scheme.needsCheckpoints) yield { parts: place.checkpointParts(ending), ...sign };
 }
 
 async function unitsThatFit(
   connection: Connection,
-  addresses: Addresses,
+  all: Iterable<Unit>,
 ): Promise<{ units: Unit[]; complete: boolean }> {
   const pause = pacer();
   const units: Unit[] = [];
   let room = connection.maxBytes * MAX_SHARE;
-  for (const unit of unitsOf(connection, addresses)) {
+  for (const unit of all) {
     room -= unit.parts.reduce((sum, { bytes }) => sum + bytes + ENTRY_OVERHEAD, 2 * ENTRY_OVERHEAD);
     if (room < 0) return { units, complete: false };
     units.push(unit);
