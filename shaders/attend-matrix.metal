@@ -137,9 +137,7 @@ inline void scoreEight(constant AttendParams& params, thread const Post& post,
 
 // Four adjacent threads weigh one vector, four tokens each. `state` is its peak, its total, and the
 // factor by which its earlier sums must shrink.
-inline float4 weighFour(constant AttendParams& params, float4 dots, bool4 seen,
-                        thread float4& state) {
-  const float4 logits = logitsOf(params, dots, seen);
+inline float4 weighFour(float4 logits, bool4 seen, thread float4& state) {
   float peak = max(largestOf(logits), float(state.x));
   for (ushort apart = 1; apart < 4; apart *= 2) peak = max(peak, simd_shuffle_xor(peak, apart));
   const float4 weights = select(as_type<float4>(uint4(kHiddenWeight)), exp(logits - peak), seen);
@@ -206,7 +204,7 @@ kernel void kv_attend_matrix(
   threadgroup uint positions[kMatrixTokens];
   const Slots slots = {{SLOT_POINTERS}};
   const device AttendTask& task = tasks[group.y];
-  const Viewers viewers = viewersOf(params, task, allQueries, nodes);
+  const Viewers viewers = viewersOf(slots, params, task, allQueries, nodes, scratch);
   const uint begin = task.begin;
   const uint end = task.end;
   const uint capacity = 8 * vectorBlocks();
@@ -239,17 +237,21 @@ kernel void kv_attend_matrix(
     const bool masked = !allSee(viewers, positions[0], positions[count - 1]);
     const uint fours = ceilDiv(post.vectors, 8) * kShuffleWidth;
     for (uint i = simdgroup * kShuffleWidth + lane; i < fours; i += simdgroups * kShuffleWidth) {
-      float4 dots = float4(0.0f);
+      float4 logits = float4(-FLT_MAX);
       bool4 seen = bool4(false);
       if (i / 4 < post.vectors && i % 4 * 4 < count) {
+        float4 dots = float4(0.0f);
         for (uint s = 0; s < simdgroups; ++s) dots += float4(scores[s * capacity * 4 + i]);
-        const uint query = (firstVector + i / 4) / params.groupSize;
-        UNROLL for (uint t = 0; t < 4; ++t) seen[t] =
-            sees(viewers, query, positions[i % 4 * 4 + t]);
+        const uint number = firstVector + i / 4;
+        UNROLL for (uint t = 0; t < 4; ++t) {
+          const uint position = positions[i % 4 * 4 + t];
+          seen[t] = sees(viewers, number / params.groupSize, position);
+          logits[t] = logitOf(params, viewers, post.kvHead, number, position, seen[t], dots[t]);
+        }
       }
       float4 state = emptyState;
       if (visit > begin) state = states[i];
-      weights[i] = weighFour(params, dots, seen, state);
+      weights[i] = weighFour(logits, seen, state);
       states[i] = state;
     }
     barrier();

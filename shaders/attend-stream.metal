@@ -100,6 +100,7 @@ struct Scorer {
   const threadgroup float4* queries;  // this lane's, of [vectors, quads, kKeyLanes]
   float querySums[kStreamVectors];    // for the bias of quantized keys
   uint vectors;                       // of the task
+  uint kvHead;
   uint share;
   uint lane;
   uint member;  // of the crew
@@ -167,7 +168,8 @@ inline void scoreBlock(thread const Slots& slots, constant AttendParams& params,
         const uint number = (done + v) * keyShares() + scorer.share;
         if (writes && number < scorer.vectors) {
           const bool seen = sees(viewers, number / params.groupSize, ownPosition);
-          logits[number * kBlockTokens + ownToken] = seen ? logitOf(params, whole) : -FLT_MAX;
+          logits[number * kBlockTokens + ownToken] =
+              logitOf(params, viewers, scorer.kvHead, number, ownPosition, seen, whole);
         }
       }
     }
@@ -316,7 +318,7 @@ kernel void kv_attend_stream(
   threadgroup float totals[kStreamSimdgroups * kStreamVectors];
   const Slots slots = {{SLOT_POINTERS}};
   const device AttendTask& task = tasks[group.y];
-  const Viewers viewers = viewersOf(params, task, allQueries, nodes);
+  const Viewers viewers = viewersOf(slots, params, task, allQueries, nodes, scratch);
   const uint vectors = task.queries * params.groupSize;
   const uint index = simdgroup * kShuffleWidth + lane;
   const uint threads = simdgroups * kShuffleWidth;
@@ -326,6 +328,7 @@ kernel void kv_attend_stream(
       burstPlace(params.planes[0], kFirstType, kFirstScaleType, group.x, lane % kKeyLanes);
   scorer.queries = shared + lane % kKeyLanes;
   scorer.vectors = vectors;
+  scorer.kvHead = group.x;
   scorer.share = lane / kKeyLanes % keyShares();
   scorer.lane = lane;
   scorer.member = simdgroup % kCrew;

@@ -50,7 +50,7 @@ kernel void kv_attend_tile(
   threadgroup float4* weights = shared + block.cluster * kTileTokens;
 
   const device AttendTask& task = tasks[group.y];
-  const Viewers viewers = viewersOf(params, task, allQueries, nodes);
+  const Viewers viewers = viewersOf(slots, params, task, allQueries, nodes, scratch);
   const uint groupSize = params.groupSize;
   const uint kvHead = group.x / params.blocks;
   const uint firstVector = group.x % params.blocks * (lanes.count / 4);
@@ -93,9 +93,10 @@ kernel void kv_attend_tile(
     UNROLL for (uint t = 0; t < 2; ++t) {
       const uint position = positions[block.lane + t * kTileCluster];
       UNROLL for (uint v = 0; v < 4; ++v) {
-        seen[t][v] = sees(viewers, min((ownVector + v) / groupSize, task.queries - 1), position);
+        const uint number = min(ownVector + v, task.queries * groupSize - 1);
+        seen[t][v] = sees(viewers, number / groupSize, position);
+        logits[t][v] = logitOf(params, viewers, kvHead, number, position, seen[t][v], logits[t][v]);
       }
-      logits[t] = logitsOf(params, logits[t], seen[t]);
     }
     const bool masked = !allSee(viewers, positions[0], positions[count - 1]);
     const float4 factor =

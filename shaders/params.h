@@ -174,11 +174,14 @@ struct Query {
   // It sees the logical positions below `end` that are sinks, or at least `first`.
   uint32_t first;
   uint32_t end;
-  uint32_t node;  // in its run's tree, if there is one
+  uint32_t node;       // in its run's tree, if there is one
+  uint32_t position;   // the logical one of its own token
+  uint32_t sinkShift;  // the positions between the sinks and its window
   // The rest are offsets in the scratch floats, or kNone. Each has an entry for each head.
-  uint32_t prior;  // the peak and total behind the result so far; or kSinkLogits
-  uint32_t carry;  // where to leave them for a later round
-  uint32_t means;  // the result so far, if `out` is too narrow to hold it between rounds
+  uint32_t prior;   // the peak and total behind the result so far; or kSinkLogits
+  uint32_t carry;   // where to leave them for a later round
+  uint32_t means;   // the result so far, if `out` is too narrow to hold it between rounds
+  uint32_t turned;  // its vectors, if these tokens need them in another basis than the tensor's
 };
 
 // Consecutive queries, against one partition of the tokens that they see.
@@ -210,6 +213,7 @@ struct AttendParams {
   Tensor queries[2];
   Tensor out;
   Tensor sinkLogits;
+  Tensor slopes;
   Tensor indices;
   uint32_t heads;      // query heads
   uint32_t groupSize;  // query heads for each KV head
@@ -218,6 +222,17 @@ struct AttendParams {
   float scale;
   float softcap;
   uint32_t cursorTokens;  // so many tokens of either plane take less than 4 GiB
+  uint32_t unused;
+};
+
+struct TurnParams {
+  Tensor vectors;
+  uint32_t block;  // of the Hadamard matrix; 0 for none
+  // RoPE's pair i is the value at firstValue + i * pairStride, and the one pairGap after it.
+  uint32_t pairs;
+  uint32_t firstValue;
+  uint32_t pairStride;
+  uint32_t pairGap;
   uint32_t unused;
 };
 

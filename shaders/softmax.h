@@ -16,18 +16,44 @@
 
 constant uint kLatent [[function_constant(kLatentIndex)]];
 
+inline Viewers viewersOf(thread const Slots& slots, constant AttendParams& params,
+                         const device AttendTask& task, const device Query* allQueries,
+                         const device TreeNode* nodes, const device float* scratch) {
+  Viewers viewers = {allQueries + task.firstQuery,
+                     treeOf(nodes, task.tree),
+                     params.sinks,
+                     task.commonFirst,
+                     task.commonEnd,
+                     nullptr,
+                     scratch};
+  if (params.slopes.start != kNoAddress) {
+    viewers.slopes = reinterpret_cast<const device float*>(pointerTo(slots, params.slopes.start));
+  }
+  return viewers;
+}
+
 // The query vectors of a task and KV head are numbered query * groupSize + head in the group.
+inline uint headOf(constant AttendParams& params, uint kvHead, uint number) {
+  return kvHead * params.groupSize + number % params.groupSize;
+}
+
 inline HeadVector queryVector(thread const Slots& slots, constant AttendParams& params,
                               thread const Viewers& viewers, uint which, uint kvHead, uint number,
                               bool present) {
   const device Query& query = viewers.queries[present ? number / params.groupSize : 0U];
-  return denseVector(slots, params.queries[which], query.row, query.column,
-                     kvHead * params.groupSize + number % params.groupSize, present);
+  const uint head = headOf(params, kvHead, number);
+  HeadVector found =
+      denseVector(slots, params.queries[which], query.row, query.column, head, present);
+  if (present && query.turned != kNone) {
+    const device float* turned = viewers.scratch + query.turned + head * found.dim;
+    found.values = reinterpret_cast<const device uchar*>(turned);
+    found.type = kF32;
+  }
+  return found;
 }
 
 inline uint memberOf(constant AttendParams& params, uint kvHead, uint number) {
-  const uint groupSize = params.groupSize;
-  return number / groupSize * params.heads + kvHead * groupSize + number % groupSize;
+  return number / params.groupSize * params.heads + headOf(params, kvHead, number);
 }
 
 inline float largestOf(float4 four) { return max(max(four.x, four.y), max(four.z, four.w)); }
@@ -45,15 +71,17 @@ inline Softmax emptySoftmax() {
   return empty;
 }
 
-inline float logitOf(constant AttendParams& params, float product) {
-  const float logit = product * params.scale;
-  return params.softcap != 0.0f ? tanh(logit / params.softcap) * params.softcap : logit;
-}
-
-// Hidden logits are replaced, never multiplied away: they may be NaN.
-inline float4 logitsOf(constant AttendParams& params, float4 dots, bool4 seen) {
-  UNROLL for (uint i = 0; i < 4; ++i) dots[i] = seen[i] ? logitOf(params, dots[i]) : -FLT_MAX;
-  return dots;
+// From the product of a query vector and the token at a stored position. A token that is not `seen`
+// gets -FLT_MAX: its product is replaced, and never multiplied away, since it may be NaN.
+inline float logitOf(constant AttendParams& params, thread const Viewers& viewers, uint kvHead,
+                     uint number, uint stored, bool seen, float product) {
+  if (!seen) return -FLT_MAX;
+  float logit = product * params.scale;
+  if (params.softcap != 0.0f) logit = tanh(logit / params.softcap) * params.softcap;
+  if (viewers.slopes == nullptr) return logit;
+  const device Query& query = viewers.queries[number / params.groupSize];
+  const int ahead = int(logicalFor(viewers.tree, query.node, stored)) - int(query.position);
+  return logit + viewers.slopes[headOf(params, kvHead, number)] * float(ahead);
 }
 
 // Raises the peak to `peak`, and gives the factor by which earlier sums must shrink.
@@ -81,6 +109,13 @@ struct Result {
   float4 sum;
 };
 
+// The f32 result so far of one head, given its place in `out`.
+inline device uchar* meansOf(const device Query& query, device uchar* out, device float* scratch,
+                             uint head, uint dim) {
+  if (query.means == kNone) return out;
+  return reinterpret_cast<device uchar*>(scratch + query.means + head * dim);
+}
+
 // Joins a result with what came before it, a sink logit or an earlier round, and writes `out`.
 inline void finishResult(thread const Slots& slots, constant AttendParams& params,
                          const device Query* queries, device float* scratch,
@@ -89,10 +124,7 @@ inline void finishResult(thread const Slots& slots, constant AttendParams& param
   const uint head = result.member % params.heads;
   const uint dim = params.out.dim;
   device uchar* out = pointerTo(slots, params.out, query.row, query.column, head);
-  device uchar* means = out;
-  if (query.means != kNone) {
-    means = reinterpret_cast<device uchar*>(scratch + query.means + head * dim);
-  }
+  device uchar* means = meansOf(query, out, scratch, head, dim);
 
   float priorPeak = -FLT_MAX;
   float priorTotal = 0.0f;

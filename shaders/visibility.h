@@ -40,14 +40,9 @@ struct Viewers {
   uint sinks;
   uint commonFirst;
   uint commonEnd;
+  const device float* slopes;   // ALiBi's, for each head; or null
+  const device float* scratch;  // where turned queries lie
 };
-
-inline Viewers viewersOf(constant AttendParams& params, const device AttendTask& task,
-                         const device Query* allQueries, const device TreeNode* nodes) {
-  const Viewers viewers = {allQueries + task.firstQuery, treeOf(nodes, task.tree), params.sinks,
-                           task.commonFirst, task.commonEnd};
-  return viewers;
-}
 
 // True for the stored positions from `first` to `last`, except at the edges of the queries' sights.
 inline bool allSee(thread const Viewers& viewers, uint first, uint last) {

@@ -10,9 +10,9 @@ namespace metalkv {
 
 inline bool hasParts(const AttendOp& op) { return op.exact || op.sinkRope; }
 
-// Up to three: the sinks, whose queries are turned by `sinkRope`; the body; the exact tokens. No part
-// has `exact`. A backend attends each, and joins their softmaxes as it does those of split-K. All
-// have the same queries, runs, output and sink logits, which count once.
+// Up to three: the sinks, whose queries are turned by `sinkRope`; the body; the exact tokens. No
+// part has `exact`. A backend attends each, and joins their softmaxes as it does those of split-K.
+// All have the same queries, runs, output and sink logits, which count once.
 inline std::vector<AttendOp> partsOf(AttendOp op) {
   std::optional<ExactPlanes> exact = std::exchange(op.exact, std::nullopt);
   std::optional<Rope> rope = std::exchange(op.sinkRope, std::nullopt);
@@ -26,7 +26,9 @@ inline std::vector<AttendOp> partsOf(AttendOp op) {
     sinks.portion = {true, false, !exact, exactTokens};
     sinks.sinkRope = std::move(rope);
     for (const Segment& segment : segments) {
-      if (segment.position < op.sinks) sinks.segments.push_back(segment);
+      // In a tree that begins among the sinks, a sink may be stored after them.
+      const bool beginsAmongSinks = op.runs[segment.row].position < op.sinks;
+      if (segment.position < op.sinks || beginsAmongSinks) sinks.segments.push_back(segment);
     }
   }
   const bool hasSinks = parts.empty();

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "core/visibility.h"
+
 namespace metalkv {
 namespace {
 
@@ -17,7 +19,7 @@ constexpr uint64_t kMinSaving = 1024;
 struct Candidate {
   uint32_t run;
   uint32_t queries;
-  std::span<const Segment> held;  // those that end before its first query
+  std::span<const Segment> held;  // those before its queries that all of them see
   uint32_t link = 0;              // where it parts from the candidate before it
 };
 
@@ -44,7 +46,7 @@ uint32_t sharedEndOf(const Candidate& a, const Candidate& b) {
 // With a window or indices, queries would not see the whole of a prefix.
 bool mayShare(const AttendOp& op, const QueryRun& run) {
   const uint64_t vectors = uint64_t{run.count} * (op.out.heads / op.planes[0].heads);
-  return op.window == 0 && !op.indices && vectors < kMaxVectors;
+  return op.window == 0 && op.portion.body && !op.indices && vectors < kMaxVectors;
 }
 
 // Cuts the candidates into groups of at most `maxQueries`, or of one. A link that is cut is a
@@ -106,8 +108,10 @@ std::vector<Family> findFamilies(const AttendOp& op, const std::function<uint32_
       continue;
     }
     const std::span<const Segment> all = segmentsOfRun(op.segments, index);
+    const uint32_t seenEnd =
+        std::min(run.position, Visibility(run, op).jointSightOf(0, run.count).all.end);
     const auto end = std::partition_point(all.begin(), all.end(), [&](const Segment& segment) {
-      return segment.position + segment.count <= run.position;
+      return segment.position + segment.count <= seenEnd;
     });
     candidates.push_back({index, run.count, all.first(end - all.begin())});
   }

@@ -77,7 +77,10 @@ AttendOp sampleOf(const AttendGeometry& geometry, uint32_t queries, Operands& op
 }  // namespace
 
 void checkAttention(Pipelines& pipelines, AttendGeometry geometry, const AttendKernel& kernel) {
-  for (Format& plane : geometry.planes) plane.heads = 1;
+  for (Format& plane : geometry.planes) {
+    plane.heads = 1;
+    plane.rotated = false;  // other kernels see to that
+  }
   geometry.groupSize = std::min(geometry.groupSize, kVectors);
   const auto queries = static_cast<uint32_t>(
       std::min<uint64_t>(kernel.queries, ceilDiv(kVectors, geometry.groupSize)));

@@ -31,8 +31,7 @@ struct Round {
 };
 
 // Gives each round to `encode`. Between them it updates the carries of the batch's queries.
-void planRounds(const AttendOp& op, Batch& batch, const std::vector<KeyTable>& tables,
-                const AttendKernels& kernels, const Context& context,
+void planRounds(const Part& part, const Stage& stage, Batch& batch, const Context& context,
                 const std::function<void(const Round&)>& encode);
 
 }  // namespace metalkv::mtl

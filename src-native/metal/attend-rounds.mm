@@ -184,17 +184,16 @@ class Cutter {
 
 }  // namespace
 
-void planRounds(const AttendOp& op, Batch& batch, const std::vector<KeyTable>& tables,
-                const AttendKernels& kernels, const Context& context,
+void planRounds(const Part& part, const Stage& stage, Batch& batch, const Context& context,
                 const std::function<void(const Round&)>& encode) {
-  Cutter cutter(op, batch, kernels, context);
+  Cutter cutter(part.op, batch, part.kernels, context);
   const auto plan = [&](const std::vector<Tile>& tiles) {
-    for (const KeyTable& table : tables) {
-      cutter.plan(tiles, table, &table == &tables.front(), encode);
+    for (const KeyTable& table : part.tables) {
+      cutter.plan(tiles, table, &table == &part.tables.front(), encode);
     }
   };
-  std::for_each(batch.prefixes.begin(), batch.prefixes.end(), plan);
-  plan(batch.tiles);
+  std::for_each(stage.prefixes.begin(), stage.prefixes.end(), plan);
+  plan(stage.tiles);
 }
 
 }  // namespace metalkv::mtl

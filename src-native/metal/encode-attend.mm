@@ -1,9 +1,13 @@
-// Attention: dispatches the rounds of each batch.
+// Attention: takes each batch of queries through the rounds of each part.
 
 #include <algorithm>
+#include <optional>
+#include <span>
 #include <vector>
 
+#include "core/parts.h"
 #include "metal/attend-rounds.h"
+#include "metal/attend-turns.h"
 #include "metal/encode.h"
 #include "metal/sizes.h"
 
@@ -19,13 +23,17 @@ gpu::AttendParams paramsOf(const AttendOp& op, Bindings& tensors) {
     params.queries[plane] = tensors.describe(op.queries[plane]);
   }
   params.out = tensors.describe(op.out);
-  params.sinkLogits.start = gpu::kNoAddress;
-  params.indices.start = gpu::kNoAddress;
-  if (op.sinkLogits) params.sinkLogits = tensors.describe(*op.sinkLogits);
-  if (op.indices) params.indices = tensors.describe(*op.indices);
+  const auto optional = [&](const std::optional<Dense>& dense) {
+    gpu::Tensor none{};
+    none.start = gpu::kNoAddress;
+    return dense ? tensors.describe(*dense) : none;
+  };
+  params.sinkLogits = optional(op.sinkLogits);
+  params.slopes = optional(op.alibiSlopes);
+  params.indices = optional(op.indices);
   params.heads = op.out.heads;
   params.groupSize = op.out.heads / op.planes[0].heads;
-  params.sinks = op.sinks;
+  params.sinks = Visibility(QueryRun{}, op).sinks();
   params.scale = op.scale;
   params.softcap = op.softcap;
   params.cursorTokens =
@@ -70,32 +78,61 @@ void encodeMerge(Context& context, const gpu::AttendParams& params, const Batch&
   });
 }
 
-}  // namespace
+void encodeRound(Context& context, const gpu::AttendParams& params, const AttendKernels& kernels,
+                 const Batch& batch, const Round& round) {
+  for (size_t index = 0; index < AttendKernels::kCount; ++index) {
+    const Dispatch& dispatch = round.dispatches[index];
+    if (dispatch.tasks.empty()) continue;
+    encodeDispatch(context, params, kernels[index], batch, round, dispatch);
+  }
+  if (!round.merge.tasks.empty()) encodeMerge(context, params, batch, round);
+}
 
-void encode(Context& context, const AttendOp& op, AttendKernels& kernels) {
-  Bindings tensors;
-  const gpu::AttendParams params = paramsOf(op, tensors);
-  const std::vector<KeyTable> tables = KeyTable::split(op.segments, tensors, context.workspace);
-  planBatches(op, tables.size(), kernels, context, [&](Batch& batch) {
-    planRounds(op, batch, tables, kernels, context, [&](const Round& round) {
-      for (size_t index = 0; index < AttendKernels::kCount; ++index) {
-        const Dispatch& dispatch = round.dispatches[index];
-        if (dispatch.tasks.empty()) continue;
-        encodeDispatch(context, params, kernels[index], batch, round, dispatch);
-      }
-      if (!round.merge.tasks.empty()) encodeMerge(context, params, batch, round);
-    });
+template <typename KernelsFor>
+void encodeParts(Context& context, std::span<const AttendOp> ops, KernelsFor kernelsFor) {
+  std::vector<gpu::AttendParams> params;
+  std::vector<Part> parts;
+  for (const AttendOp& op : ops) {
+    Bindings tensors;
+    params.push_back(paramsOf(op, tensors));
+    parts.push_back({op, kernelsFor(op), KeyTable::split(op.segments, tensors, context.workspace)});
+  }
+  planBatches(parts, context, [&](Batch& batch) {
+    for (size_t index = 0; index < ops.size(); ++index) {
+      const AttendOp& op = ops[index];
+      batch.aimAt(op);
+      if (turnsQueries(op)) encodeTurnOfQueries(context, op, batch);
+      planRounds(parts[index], batch.stages[index], batch, context, [&](const Round& round) {
+        encodeRound(context, params[index], parts[index].kernels, batch, round);
+      });
+      // The parts with rotated values come first, so their joint result is rotated back only once.
+      const bool staysRotated = index + 1 < ops.size() && ops[index + 1].planes[1].rotated;
+      if (op.planes[1].rotated && !staysRotated) encodeTurnOfResults(context, op, batch);
+    }
   });
 }
 
+}  // namespace
+
+void encode(Context& context, const AttendOp& op, AttendKernels& kernels) {
+  encodeParts(context, {&op, 1}, [&](const AttendOp& /*part*/) { return kernels; });
+}
+
 void encode(Context& context, const AttendOp& op) {
-  const bool aligned = std::all_of(op.segments.begin(), op.segments.end(), [](const Segment& any) {
-    return (any.offsets[0] | any.offsets[1]) % 4 == 0;
-  });
-  const AttendGeometry geometry{
-      {op.planes[0], op.planes[1]}, op.valuePlane == 0, op.out.heads / op.planes[0].heads};
-  AttendKernels kernels(context.pipelines, geometry, aligned);
-  encode(context, op, kernels);
+  const auto kernelsFor = [&](const AttendOp& part) {
+    const bool aligned =
+        std::all_of(part.segments.begin(), part.segments.end(),
+                    [](const Segment& any) { return (any.offsets[0] | any.offsets[1]) % 4 == 0; });
+    const AttendGeometry geometry{{part.planes[0], part.planes[1]},
+                                  part.valuePlane == 0,
+                                  part.out.heads / part.planes[0].heads};
+    return AttendKernels(context.pipelines, geometry, aligned);
+  };
+  if (hasParts(op)) {
+    encodeParts(context, partsOf(op), kernelsFor);
+  } else {
+    encodeParts(context, {&op, 1}, kernelsFor);
+  }
 }
 
 }  // namespace metalkv::mtl

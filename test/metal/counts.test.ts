@@ -100,6 +100,16 @@ describeSimulated('a decode step', (open) => {
     expect(traceAttend(device, cache, 1, 16).pageBytes).toBe(cache.byteLength);
   });
 
+  test('loads each token once, as codes or exact, and turns its vectors once each way', () => {
+    const device = open();
+    const options = { kvHeads: 1, headDim: 128, dtype: 'q4', rotate: true, exactTokens: 32 };
+    using cache = filledCache(device, options, [300]);
+    const { pageBytes, dispatches, kernels } = traceAttend(device, cache, 1, 4);
+    // A token has 64 bytes of codes and 8 of scales in each plane, or 256 of f16.
+    expect(pageBytes).toBe(2 * (268 * 72 + 32 * 256));
+    expect([dispatches, kernels.kv_attend_stream.dispatches]).toEqual([5, 2]);
+  });
+
   test('loads only the window and the sinks', () => {
     const device = open();
     using cache = filledCache(device, { kvHeads: 1, headDim: 128, window: 100, sinks: 4 }, [500]);
@@ -352,6 +362,10 @@ describeSimulated('the public API', (open) => {
 
       using ring = new KVCache(device, { ...options, window: 4, contiguous: true });
       appendFromDevice(device, ring, token(3));
+
+      using rotated = new KVCache(device, { kvHeads: 1, headDim: 64, dtype: 'q4', rotate: true });
+      rotated.append(new Float32Array(64), new Float32Array(64));
+      rotated.attend(randomInput([1, 1, 1, 64], random)).dispose();
 
       using sparse = new MLACache(device, { kvLoraRank: 1, ropeHeadDim: 1, dsa: { headDim: 8 } });
       sparse.append(new Float32Array(5), new Float32Array(5), new Float32Array(40));

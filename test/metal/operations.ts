@@ -10,8 +10,8 @@ const BITS = { f32: 32, f16: 16, bf16: 16, i32: 32, q8: 8, q4: 4 };
 const OPS = { write: 0, fetch: 1, copy: 2, attend: 3, topK: 4 };
 const HOST = -1;
 
-const formatOf = ({ dtype, scaleDtype = 'f16', groupSize = 32, heads, dim }) => [
-  ...[TYPES[dtype], TYPES[scaleDtype], groupSize, heads, dim, 0],
+const formatOf = ({ dtype, scaleDtype = 'f16', groupSize = 32, heads, dim, rotated = false }) => [
+  ...[TYPES[dtype], TYPES[scaleDtype], groupSize, heads, dim, Number(rotated)],
 ];
 
 function tokenBytes({ dtype, scaleDtype = 'f16', groupSize = 32, heads, dim }) {
@@ -112,15 +112,27 @@ export class Rig {
     this.send('run', [OPS.copy, 1, bytes, source.fields.slice(3), target.fields.slice(3)]);
   }
 
+  /** With `op.exact`, each run has an `exact` of its own: pages, tokens and a position `from`. */
   attend(op) {
-    const { planes, queries, out, scale, softcap = 0, window = 0, sinks = 0 } = op;
+    const { planes, queries, out, runs, rope, exact } = op;
+    const { scale, softcap = 0, window = 0, sinks = 0, stride = 1 } = op;
     const optional = (tensor) => (tensor ? [1, tensor.fields] : 0);
+    const copies = runs.map((run) => run.exact);
     this.send('run', [
       [OPS.attend, queries.length - 1, planes.map(formatOf), queries.map(({ fields }) => fields)],
-      [out.fields, scale, softcap, window, sinks, 1],
-      [optional(op.sinkLogits), 0, 0, optional(op.indices)],
-      viewOf(op.runs),
-      0,
+      [out.fields, scale, softcap, window, sinks, stride],
+      [optional(op.sinkLogits), optional(op.slopes)],
+      rope ? [1, +rope.interleaved, rope.offset, rope.frequencies.length, rope.frequencies] : 0,
+      optional(op.indices),
+      viewOf(runs),
+      exact
+        ? [
+            exact.tokens,
+            exact.planes.map(formatOf),
+            copies.map(({ from }) => from),
+            segmentsOf(copies),
+          ]
+        : 0,
     ]);
   }
 
@@ -130,31 +142,56 @@ export class Rig {
   }
 }
 
-function viewOf(runs) {
+function segmentsOf(runs) {
   const segments = runs.flatMap(({ pages }, index) =>
     pages.map(({ count, position, address }) => [count, index, position, 0, address]),
   );
+  return [segments.length, segments];
+}
+
+function viewOf(runs) {
   const fields = runs.map(({ row, column, count, position, parents = [], spans = [] }) => [
     [row, column, count, position],
     [parents.length, parents, spans.length, spans],
   ]);
-  return [runs.length, fields, segments.length, segments];
+  return [runs.length, fields, segmentsOf(runs)];
 }
 
-/** The tokens that a run's query sees, each as its stored and its logical position. */
-export function seenBy({ position, parents, spans = [] }, query, { window = 0, sinks = 0 } = {}) {
+/**
+ * The tokens that a run's query sees. Each has its stored and its logical position, and how far it
+ * is `ahead` of the query. A sink also has the `gap` between the sinks and the window.
+ */
+export function seenBy({ position, parents, spans = [] }, query, options = {}) {
+  const { window = 0, sinks = 0, stride = 1 } = options;
   const path = [];
   for (let at = query; at >= 0; at = parents ? parents[at] : at - 1) path.unshift(position + at);
   const history = [...Array(position).keys(), ...path];
-  const [start, end] = spans.find(([start, end]) => start <= query && query < end) ?? [0, 0];
+  const own = history.length - 1;
+  const [start, end] = spans.find(([start, end]) => start <= query && query < end) ?? [Infinity, 0];
   for (let later = query + 1; later < end; later++) history.push(position + later);
-  const oldest = window ? position + path.length - window : 0;
+  const windowStart = window ? stride * Math.ceil((own + 1 - window) / stride) : 0;
+  const oldest = Math.min(windowStart, position + start);
+  const gap = Math.max(0, oldest - sinks);
   return history
-    .map((stored, logical) => ({ stored, logical }))
-    .filter(
-      ({ logical }) =>
-        logical >= oldest || logical < sinks || (end > 0 && logical >= position + start),
-    );
+    .map((stored, logical) => ({
+      stored,
+      logical,
+      ahead: logical - own,
+      gap: logical < sinks ? gap : 0,
+    }))
+    .filter(({ logical }) => logical >= oldest || logical < sinks);
+}
+
+/** A key as RoPE would have made it so many positions later. */
+export function turned(key, { frequencies, interleaved, offset }, positions) {
+  const result = [...key];
+  frequencies.forEach((frequency, i) => {
+    const a = offset + (interleaved ? 2 * i : i);
+    const b = a + (interleaved ? 1 : frequencies.length);
+    const [cos, sin] = [Math.cos(positions * frequency), Math.sin(positions * frequency)];
+    [result[a], result[b]] = [key[a] * cos - key[b] * sin, key[a] * sin + key[b] * cos];
+  });
+  return result;
 }
 
 /** Calls `answer(run, query, cell)` for each cell that a run covers. Other cells get `padding`. */
@@ -173,22 +210,32 @@ export function expectedAttention(op, [rows, columns, heads, dim]) {
   const { planes, runs } = op;
   const latent = op.queries.length === 2;
   const queries = op.queries.map((tensor, i) => chunks(tensor.read(), planes[i].dim));
-  const sinkLogits = op.sinkLogits?.read();
+  const [sinkLogits, slopes] = [op.sinkLogits?.read(), op.slopes?.read()];
   const lists = op.indices && chunks(op.indices.read(), op.indices.fields[2][3]);
   const zeros = Array(heads * dim).fill(0);
   return forEachCell(runs, rows * columns, columns, zeros, (run, query, cell) => {
     const all = seenBy(run, query, op);
     const seen = lists ? lists[cell].flatMap((at) => all.filter((t) => t.logical === at)) : all;
     if (seen.length === 0) return zeros;
+    const sourceOf = ({ logical, ahead }) =>
+      op.exact && logical >= run.exact.from && ahead > -op.exact.tokens ? run.exact : run;
     return Array.from({ length: heads }, (_, head) => {
       const kvHead = Math.floor(head / (heads / planes[0].heads));
       const [first, second] = planes.map(({ dim }, plane) =>
-        seen.map(({ stored }) => run.tokens[plane][stored].slice(kvHead * dim, (kvHead + 1) * dim)),
+        seen.map((token) =>
+          sourceOf(token).tokens[plane][token.stored].slice(kvHead * dim, (kvHead + 1) * dim),
+        ),
       );
-      const keys = latent ? first.map((key, t) => [...key, ...second[t]]) : first;
+      let keys = latent ? first.map((key, t) => [...key, ...second[t]]) : first;
+      if (op.rope) keys = keys.map((key, t) => turned(key, op.rope, seen[t].gap));
       const vector = queries.flatMap((part) => part[cell * heads + head]);
-      const options = { ...op, sinkLogit: sinkLogits?.[head] };
-      return attendHead(vector, keys, latent ? first : second, options);
+      const logits = keys.map((key, t) => {
+        const logit = dot(vector, key) * op.scale;
+        const capped = op.softcap ? op.softcap * Math.tanh(logit / op.softcap) : logit;
+        return [capped + (slopes?.[head] ?? 0) * seen[t].ahead];
+      });
+      const options = { scale: 1, sinkLogit: sinkLogits?.[head] };
+      return attendHead([1], logits, latent ? first : second, options);
     }).flat();
   });
 }

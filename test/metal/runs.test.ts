@@ -1,9 +1,11 @@
 // Packed runs, trees, spans and narrow results, against float64, on every backend.
 
 import { describeBackends } from '../support/devices';
+import { chunks, range } from '../support/lists';
 import { seeded } from '../support/random';
+import { attendHead, dot } from '../support/reference';
 import { KiB } from '../support/values';
-import { expectedAttention, expectedTopK, Rig } from './operations';
+import { expectedAttention, expectedTopK, Rig, turned } from './operations';
 
 function diceOf(seed) {
   const random = seeded(seed);
@@ -72,6 +74,71 @@ function randomAttention(rig, dice, latent) {
   return { op, shape, dtype };
 }
 
+/** Each block of a head times the orthonormal Hadamard matrix, by its definition. */
+function hadamard(token, dim) {
+  const size = dim & -dim;
+  const signOf = (bits) => (bits ? -signOf(bits & (bits - 1)) : 1);
+  const rows = range(0, size).map((i) => range(0, size).map((j) => signOf(i & j) / size ** 0.5));
+  return chunks(token, size).flatMap((block) => rows.map((row) => dot(row, block)));
+}
+
+/** Keys and values with some of: chunks, slopes, turned sinks, rotated planes and exact copies. */
+function randomParts(rig, dice) {
+  const { roll, pick, values } = dice;
+  const [rows, columns] = pick([1, 22], [2, 9]);
+  const kvHeads = pick(1, 1, 2);
+  const plain = [0, 1].map(() => {
+    const dtype = pick('f16', 'q8', 'q4');
+    return { dtype, heads: kvHeads, dim: dtype === 'f16' ? pick(10, 16) : pick(32, 32, 64, 96) };
+  });
+  const planes = plain.map((plane) => ({
+    ...plane,
+    rotated: plane.dtype !== 'f16' && roll(3) > 0,
+  }));
+  const copies = plain.map((plane) => ({ ...plane, dtype: 'f16' }));
+  const heads = kvHeads * pick(1, 3);
+  const shape = [rows, columns, heads, planes[1].dim];
+  const places = randomRuns(dice, rows, columns);
+  // The copies differ from the tokens, so that a query shows which it has read.
+  const copied = fill(rig, dice, places, copies, values);
+  const runs = fill(rig, dice, places, plain, values).map((run, index) => ({
+    ...run,
+    tokens: run.tokens.map((all, i) =>
+      planes[i].rotated ? all.map((token) => hadamard(token, planes[i].dim)) : all,
+    ),
+    exact: { ...copied[index], from: pick(0, 0, roll(run.position + run.count + 1)) },
+  }));
+  const dtype = pick('f32', 'f16');
+  const rope = { frequencies: values(4), interleaved: pick(true, false), offset: roll(3) };
+  const op = {
+    planes,
+    runs,
+    queries: [
+      rig.tensor(
+        dtype,
+        shape.with(3, planes[0].dim),
+        values(rows * columns * heads * planes[0].dim),
+      ),
+    ],
+    out: rig.tensor(dtype, shape),
+    scale: 0.2,
+    softcap: pick(0, 0, 2),
+    ...pick({}, { window: 16, stride: 16 }, { window: 12, sinks: 3 }, { window: 8, sinks: 4 }),
+    sinkLogits: pick(undefined, rig.tensor('f32', [1, 1, 1, heads], values(heads))),
+    slopes: pick(
+      undefined,
+      rig.tensor(
+        'f32',
+        [1, 1, 1, heads],
+        values(heads).map((x) => x / 16),
+      ),
+    ),
+    rope: pick(undefined, rope),
+    exact: pick(undefined, { tokens: pick(1, 8), planes: copies }),
+  };
+  return { op, shape, dtype };
+}
+
 /** Beyond the error of f32, a value may be off by only one rounding to `dtype`. */
 function expectRoundedOnce(actual, expected, dtype) {
   const unit = { f32: 0, f16: 2 ** -11, bf16: 2 ** -8 }[dtype];
@@ -90,6 +157,34 @@ describeBackends('runs of queries', (open) => {
     const { op, shape, dtype } = randomAttention(rig, dice, seed % 3 === 0);
     rig.attend(op);
     expectRoundedOnce(op.out.read(), expectedAttention(op, shape), dtype);
+  });
+
+  // The last two have a tree that begins among turned sinks.
+  test.each([...seeds(20), 68, 109])('attend in parts as in float64 (seed %i)', (seed) => {
+    const dice = diceOf(seed);
+    using rig = new Rig(openAny(dice));
+    const { op, shape, dtype } = randomParts(rig, dice);
+    rig.attend(op);
+    expectRoundedOnce(op.out.read(), expectedAttention(op, shape), dtype);
+  });
+
+  test('turn a query by the right angle two billion positions after the sinks', () => {
+    using rig = new Rig(open());
+    const { values } = diceOf(1);
+    const planes = Array(2).fill({ dtype: 'f32', heads: 1, dim: 8 });
+    const { pages, tokens } = rig.store(planes, [values(16), values(16)], { pageTokens: 1 });
+    const [position, query] = [2 ** 31 - 9, values(8)];
+    const rope = { frequencies: [1, 0.3, -0.01, 1e-4], interleaved: false, offset: 0 };
+    const out = rig.tensor('f32', [1, 1, 1, 8]);
+    rig.attend({
+      ...{ planes, out, rope, scale: 1, window: 1, sinks: 1 },
+      queries: [rig.tensor('f32', [1, 1, 1, 8], query)],
+      runs: [
+        { row: 0, column: 0, count: 1, position, pages: [pages[0], { ...pages[1], position }] },
+      ],
+    });
+    const keys = [turned(tokens[0][0], rope, position - 1), tokens[0][1]];
+    expectRoundedOnce(out.read(), attendHead(query, keys, tokens[1], { scale: 1 }), 'f32');
   });
 
   test.each(seeds(6))('attend over pages that they share (seed %i)', (seed) => {
@@ -118,7 +213,15 @@ describeBackends('runs of queries', (open) => {
       const shared = pick(800, 800, 800, 320, 16);
       const kind = pick({ count: 1 }, { count: 2 }, { count: 2, parents: [-1, -1] });
       const position = shared + 5 - kind.count;
-      return { row, column: 0, position, ...kind, ...join(pick(...prefixes), shared, store(5)) };
+      const stored = join(pick(...prefixes), shared, store(5));
+      return {
+        row,
+        column: 0,
+        position,
+        ...kind,
+        ...stored,
+        exact: { ...join(prefixes[3], shared, store(5)), from: 0 },
+      };
     });
     const heads = pick(1, 4);
     const shape = [12, 2, heads, planes[0].dim];
@@ -129,6 +232,8 @@ describeBackends('runs of queries', (open) => {
       queries: [rig.tensor('f32', shape, values(24 * heads * planes[0].dim))],
       out: rig.tensor(dtype, shape),
       scale: 1,
+      slopes: pick(undefined, rig.tensor('f32', [1, 1, 1, heads], Array(heads).fill(2 ** -8))),
+      exact: pick(undefined, { tokens: 20, planes }),
       sinkLogits: pick(undefined, rig.tensor('f32', [1, 1, 1, heads], values(heads))),
     };
     rig.attend(op);

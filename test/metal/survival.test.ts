@@ -189,13 +189,17 @@ describeSimulated('warming up', (open) => {
     expect(observe(cache.device, use)).toMatchObject({ pipelines: 0, roundTrips: 1 });
   }
 
-  test('builds all that keys and values need', async () => {
-    using cache = new KVCache(open(), { kvHeads: 2, headDim: 64, dtype: 'q8' });
-    await expectWarm(cache, () => {
-      appendFromDevice(cache.device, cache, Array(2).fill(randomInput([1, 130, 2, 64], random)));
-      for (const count of [1, 2, 3]) cache.attend(randomInput([1, count, 8, 64], random)).dispose();
-    });
-  });
+  test.each([{}, { rotate: true, exactTokens: 8 }])(
+    'builds all that q8 with %j needs',
+    async (more) => {
+      using cache = new KVCache(open(), { kvHeads: 2, headDim: 64, dtype: 'q8', ...more });
+      await expectWarm(cache, () => {
+        appendFromDevice(cache.device, cache, Array(2).fill(randomInput([1, 130, 2, 64], random)));
+        for (const count of [1, 2, 3, 9])
+          cache.attend(randomInput([1, count, 8, 64], random)).dispose();
+      });
+    },
+  );
 
   test('builds all that sparse latent attention needs', async () => {
     using cache = new MLACache(open(), { kvLoraRank: 8, ropeHeadDim: 8, dsa: { headDim: 8 } });

@@ -141,9 +141,15 @@ const ATTENTION: Omit<KernelCheck, 'tolerance'>[] = [
     name: 'window and sinks',
     kernels: ['kv_attend_stream', 'kv_attend_matrix'],
     run: (device) =>
-      [1, 3].flatMap((queries) =>
+      [1, 3, 9].flatMap((queries) =>
         attend(device, { window: 20, sinks: 3 }, { tokens: 70, queries }),
       ),
+  },
+  {
+    name: 'rotated cache',
+    kernels: ['kv_turn_queries', 'kv_turn_results'],
+    run: (device) =>
+      attend(device, { dtype: 'q4', rotate: true, exactTokens: 8 }, { tokens: 45, queries: 3 }),
   },
   {
     name: 'odd head size',
