@@ -10,26 +10,15 @@
 namespace metalkv::cpu {
 namespace {
 
-constexpr size_t kMostSliceTokens = 32;
-constexpr size_t kThinSliceBytes = 8192;
-constexpr size_t kThickSliceBytes = 262144;
+constexpr size_t kFewTokens = 128;
 
-// Each slice goes through all queries or sums once. If those are small, thin slices keep everything
-// in the first-level cache. Otherwise thick ones, in the second, go through them less often.
-size_t sliceTokensOf(const AttentionTask& task, const Format& format) {
-  const size_t stateBytes = task.heads.size() * task.group * format.dim * sizeof(float);
-  const bool thin = stateBytes <= kThinSliceBytes && !isQuantized(format.dtype);
-  const size_t mostBytes = thin ? kThinSliceBytes : kThickSliceBytes;
-  size_t tokens = kMostSliceTokens;
-  while (tokens > kScoreTokens && tokens * format.tokenBytes() > mostBytes) tokens /= 2;
-  return tokens;
+// A kernel goes through a slice of tokens head by head, so a slice has to stay in the processor's
+// cache. But each slice also goes through all the queries or sums, so it must not be too thin.
+size_t sliceTokensOf(const Format& format) {
+  const size_t step = isQuantized(format.dtype) ? kSpareTokens : 12;
+  const size_t bytes = isQuantized(format.dtype) ? 131072 : 32768;
+  return std::clamp<size_t>(bytes / format.tokenBytes() / step * step, step, kBlockTokens);
 }
-
-// Tokens of one plane, in the order in which they are read.
-struct Stream {
-  std::span<const std::byte* const> tokens;
-  size_t tokenBytes;
-};
 
 // Feeds one plane to the kernels, slice by slice.
 class PlaneReader {
@@ -39,68 +28,69 @@ class PlaneReader {
         format_(task.op->planes[plane]),
         codec_(kernels, format_),
         heads_(task.heads),
-        tokenBytes_(format_.tokenBytes()),
-        sliceTokens_(sliceTokensOf(task, format_)),
-        lead_(sliceTokens_ * tokenBytes_ > kThinSliceBytes ? sliceTokens_ : sliceTokens_ * 2) {
+        sliceTokens_(sliceTokensOf(format_)) {
     view_.plane = plane;
     view_.dim = roundUp(format_.dim, kernels.lanes);
     view_.offset = codec_.offsetOf(heads_.first * format_.dim);
     if (isQuantized(format_.dtype)) {
       planAffines(scratch);
     } else if (view_.dim != format_.dim) {
-      const size_t width = heads_.size() * view_.dim;
-      padded_ = scratch.takeFilled(sliceTokens_ * width, 0.0F);
-      for (size_t t = 0; t < sliceTokens_; t++) {
-        paddedTokens_[t] = reinterpret_cast<const std::byte*>(padded_ + t * width);
-      }
-      view_.tokens = paddedTokens_.data();
-      view_.offset = 0;
+      planPadding(scratch);
     }
   }
 
   size_t dim() const { return view_.dim; }
+  size_t sliceBytes() const { return sliceTokens_ * format_.tokenBytes(); }
 
-  Stream streamOf(const Block& block) const { return {block.tokensOf(view_.plane), tokenBytes_}; }
+  // Appends the memory of a block's tokens to a list.
+  Lines* listStretches(const Block& block, Lines* list) const {
+    const std::byte* const* tokens = block.tokens[view_.plane].data();
+    for (const size_t count : std::span(block.pieces).first(block.pieceCount)) {
+      *list++ = Lines::around(*tokens, count * format_.tokenBytes());
+      tokens += count;
+    }
+    return list;
+  }
 
-  // Runs a kernel over the tokens that are `seen`. Towards their end it prefetches `then`.
+  // Runs a kernel over the tokens that are `seen`, which prefetches as much as it reads.
   void pass(const std::array<BandKernels::Pass, 6>& kernels, const Block& block, Range seen,
-            std::span<Band> bands, const Stream& then) {
+            std::span<Band> bands, Lookahead& ahead) {
     const BandKernels::Pass kernel =
         kernels[static_cast<size_t>(padded_ ? DType::F32 : format_.dtype)];
-    const Stream own{block.tokensOf(view_.plane).subspan(seen.first, seen.size()), tokenBytes_};
+    view_.ahead = &ahead;
     for (view_.first = 0; view_.first < seen.size(); view_.first += sliceTokens_) {
       view_.count = std::min<size_t>(sliceTokens_, seen.size() - view_.first);
-      const size_t ahead = view_.first + lead_;
-      if (ahead < own.tokens.size()) {
-        lookAt(own, ahead);
-      } else {
-        lookAt(then, ahead - own.tokens.size());
-      }
-      prepare(own.tokens.subspan(view_.first, view_.count));
+      view_.aheadBytes = view_.count * format_.tokenBytes();
+      prepare(block.tokensOf(view_.plane).subspan(seen.first + view_.first, view_.count));
       kernel(view_, bands);
     }
   }
 
  private:
   void planAffines(Scratch& scratch) {
-    const size_t groups = groupsIn(heads_.size() * format_.dim, format_.groupSize);
+    const size_t floats = groupsIn(heads_.size() * format_.dim, format_.groupSize) * 2;
     const size_t offset =
         codec_.affineOffsetOf(groupsIn(heads_.first * format_.dim, format_.groupSize));
-    // A whole vector converts faster than part of one, so a short run begins among the codes.
-    const size_t pairBytes = size_t{2} * bytesOf(format_.scaleType);
-    const size_t extra =
-        std::min(std::max<size_t>(groups, kernels_.lanes / 2) - groups, offset / pairBytes);
-    affineOffset_ = offset - extra * pairBytes;
-    affines_ = scratch.takeFilled(sliceTokens_ * (extra + groups), Affine{});
-    view_.affines = affines_ + extra;
-    view_.affineStride = extra + groups;
+    // Whole vectors convert and transpose faster than parts, so the first may begin in the codes.
+    const size_t size = bytesOf(format_.scaleType);
+    const size_t extra = std::min<size_t>(roundUp(floats, kernels_.lanes) - floats, offset / size);
+    affineOffset_ = offset - extra * size;
+    affineFloats_ = extra + floats;
+    affinesByToken_ = scratch.take<float>(sliceTokens_ * affineFloats_);
+    affines_ = scratch.take<float>(affineFloats_ * PlaneView::kAffineStride);
+    view_.affines = affines_ + extra * PlaneView::kAffineStride;
     view_.groupSize = format_.groupSize;
   }
 
-  void lookAt(const Stream& stream, size_t token) {
-    view_.ahead =
-        reinterpret_cast<uintptr_t>(stream.tokens[std::min(token, stream.tokens.size() - 1)]);
-    view_.aheadBytesPerToken = stream.tokenBytes;
+  void planPadding(Scratch& scratch) {
+    const size_t width = heads_.size() * view_.dim;
+    padded_ = scratch.takeFilled(sliceTokens_ * width, 0.0F);
+    auto* tokens = scratch.take<const std::byte*>(sliceTokens_ + kSpareTokens);
+    for (size_t t = 0; t < sliceTokens_ + kSpareTokens; t++) {
+      tokens[t] = reinterpret_cast<const std::byte*>(padded_ + t % sliceTokens_ * width);
+    }
+    view_.tokens = tokens;
+    view_.offset = 0;
   }
 
   void prepare(std::span<const std::byte* const> tokens) {
@@ -113,9 +103,13 @@ class PlaneReader {
     }
     view_.tokens = tokens.data();
     if (affines_) {
-      const size_t floats = view_.affineStride * 2;
-      kernels_.widen[static_cast<size_t>(format_.scaleType)](tokens, affineOffset_, floats,
-                                                             &affines_->scale, floats);
+      const size_t lines = roundUp(tokens.size(), kernels_.lanes);
+      kernels_.widen[static_cast<size_t>(format_.scaleType)](tokens, affineOffset_, affineFloats_,
+                                                             affinesByToken_, affineFloats_);
+      std::fill(affinesByToken_ + tokens.size() * affineFloats_,
+                affinesByToken_ + lines * affineFloats_, 0.0F);
+      kernels_.tile.transpose(affinesByToken_, affineFloats_, lines, affineFloats_, 1, affines_,
+                              PlaneView::kAffineStride);
     }
   }
 
@@ -123,18 +117,17 @@ class PlaneReader {
   const Format& format_;
   Codec codec_;
   Range heads_;
-  size_t tokenBytes_;
   size_t sliceTokens_;
-  size_t lead_;  // in tokens, of prefetching
   PlaneView view_;
 
-  // The scales and biases of a slice as f32, and where they begin in a token.
-  Affine* affines_ = nullptr;
-  size_t affineOffset_ = 0;
+  // The scales and biases of a slice as f32, before and after they are transposed for the view.
+  float* affinesByToken_ = nullptr;
+  float* affines_ = nullptr;
+  size_t affineOffset_ = 0;  // where they begin in a token
+  size_t affineFloats_ = 0;  // of one token
 
   // Heads that do not fill their last vector are copied here, as floats with zeros after them.
   float* padded_ = nullptr;
-  std::array<const std::byte*, kMostSliceTokens> paddedTokens_{};
 };
 
 // A task's members are those of whole queries. Each query has `bandsPerHead_` bands for each KV
@@ -147,39 +140,57 @@ class BandAttention {
         kernels_(kernels),
         planes_{PlaneReader(task, 0, kernels, scratch), PlaneReader(task, 1, kernels, scratch)},
         values_(planes_[op_.valuePlane]),
+        common_(task.jointSightOf(task.members).all),
         group_(task.group),
         queries_(task.members.size() / group_),
         bandsPerHead_(divideUp(group_, kMaxBandMembers)),
         height_(divideUp(group_, bandsPerHead_)),
         bandsPerQuery_(bandsPerHead_ * task.heads.size()),
+        stretches_(scratch.take<Lines>(2 * planes_.size() * kBlockTokens)),
         bands_(scratch.take<Band>(queries_ * bandsPerQuery_)) {
+    if (op_.alibiSlopes) slopes_ = scratch.take<Slopes>(queries_ * bandsPerQuery_);
+    QueryReader reader(task, kernels);
     for (size_t i = 0; i < queries_ * bandsPerQuery_; i++) {
       Band& band = *new (&bands_[i]) Band;  // its scores are written before they are read
       band.total.fill(0);
       band.base.fill(kNoBase);
       band.head = i % bandsPerQuery_ / bandsPerHead_;
       band.sums = scratch.takeFilled(height_ * values_.dim(), 0.0F);
+      const uint64_t head = task.heads.first + band.head;
       const uint64_t queryStart = task.members.first + i / bandsPerQuery_ * group_;
       const uint64_t first = queryStart + i % bandsPerHead_ * height_;
       const Range members{first, std::min<uint64_t>(first + height_, queryStart + group_)};
       for (size_t plane = 0; plane < op_.queries.size(); plane++) {
-        band.queries[plane] = packQueries(plane, task.heads.first + band.head, members, scratch);
+        band.queries[plane] = packQueries(reader, plane, head, members, scratch);
       }
+      if (isQuantized(op_.planes[0].dtype)) roundQueries(band, scratch);
+      const Query query = task.queryOf(first);
+      band.seesFew = task.visibilityOf(query.run).sightOf(query.index).size() < kFewTokens;
+      if (slopes_) new (&slopes_[i]) Slopes(task, head, members);
     }
   }
 
   void attend(const Block& block, const Block& next) {
-    const std::array<Stream, 2> after{planes_[1].streamOf(block),
-                                      planes_[0].streamOf(next.count > 0 ? next : block)};
-    const Visibility visibility = task_.visibility();
-    const uint32_t firstQuery = task_.queryOf(task_.members.first);
+    Lines* end = stretches_;
+    for (const Block* any : {&block, &next}) {
+      for (const PlaneReader& plane : planes_) end = plane.listStretches(*any, end);
+    }
+    Lookahead ahead({stretches_, end}, std::max(planes_[0].sliceBytes(), planes_[1].sliceBytes()));
+
+    // Nearly always, every query sees all of the block, and one pass serves them all.
+    if (!block.inTree && block.within(common_).size() == block.count) {
+      attend({bands_, queries_ * bandsPerQuery_}, block, {0, block.count}, ahead);
+      return;
+    }
+    const Visibility visibility = task_.visibilityOf(task_.runIndex);
+    const uint32_t firstQuery = task_.queryOf(task_.members.first).index;
     for (uint32_t i = 0; i < queries_; i++) {
       const std::span<Band> bands(bands_ + i * bandsPerQuery_, bandsPerQuery_);
       if (block.inTree) {
         const Block branch = block.branchOf(visibility, firstQuery + i);
-        attend(bands, branch, {0, branch.count}, after);
+        attend(bands, branch, {0, branch.count}, ahead);
       } else {
-        attend(bands, block, block.within(visibility.sightOf(firstQuery + i)), after);
+        attend(bands, block, block.within(visibility.sightOf(firstQuery + i)), ahead);
       }
     }
   }
@@ -196,16 +207,22 @@ class BandAttention {
   }
 
  private:
-  void attend(std::span<Band> bands, const Block& block, Range seen,
-              const std::array<Stream, 2>& after) {
+  void attend(std::span<Band> bands, const Block& block, Range seen, Lookahead& ahead) {
     if (seen.empty()) return;
     const BandKernels& kernels = kernels_.bands[height_ - 1];
     for (size_t plane = 0; plane < op_.queries.size(); plane++) {
-      planes_[plane].pass(kernels.score, block, seen, bands, after[plane]);
+      planes_[plane].pass(kernels.score, block, seen, bands, ahead);
     }
-    for (Band& band : bands) finishScores(band, seen.size() * slotsOf(height_));
+    for (Band& band : bands) finishScores(band, block.logicalPositions(seen));
     kernels.weigh(bands, seen.size(), values_.dim());
-    values_.pass(kernels.gather, block, seen, bands, after[1]);
+    values_.pass(kernels.gather, block, seen, bands, ahead);
+  }
+
+  void roundQueries(Band& band, Scratch& scratch) const {
+    const Format& keys = op_.planes[0];
+    band.digits = scratch.take<int16_t>(kDigits * height_ * keys.dim);
+    band.factors = scratch.take<QueryFactors>(kDigits * groupsIn(keys.dim, keys.groupSize));
+    kernels_.bands[height_ - 1].round(keys, band);
   }
 
   // Calls visit(d, its index in a band's layout) for every `kRun`th value of one member.
@@ -219,15 +236,15 @@ class BandAttention {
     }
   }
 
-  const float* packQueries(size_t plane, uint64_t head, Range members, Scratch& scratch) const {
+  float* packQueries(QueryReader& reader, size_t plane, uint64_t head, Range members,
+                     Scratch& scratch) const {
     const Dense& queries = op_.queries[plane];
     const float scale = task_.scale();
     float* packed = scratch.takeFilled(height_ * planes_[plane].dim(), 0.0F);
     float query[kMaxHeadDim + kRun];
     std::fill_n(query + queries.dim, kRun, 0.0F);
     for (size_t member = 0; member < members.size(); member++) {
-      kernels_.convert(task_.addressIn(queries, head, members.first + member), queries.dtype, query,
-                       DType::F32, queries.dim);
+      reader.read(plane, head, members.first + member, query);
       forEachRun(member, queries.dim, [&query, packed, scale](size_t d, size_t index) {
         std::array<float, kRun> run;
         for (size_t i = 0; i < kRun; i++) run[i] = query[d + i] * scale;
@@ -237,11 +254,13 @@ class BandAttention {
     return packed;
   }
 
-  void finishScores(Band& band, size_t count) const {
+  void finishScores(Band& band, std::span<const uint32_t> positions) const {
+    const size_t count = positions.size() * slotsOf(height_);
     if (op_.queries.size() == 2) {
       for (size_t i = 0; i < count; i++) band.scores[0][i] += band.scores[1][i];
     }
     task_.capScores(kernels_, band.scores[0].data(), count);
+    if (slopes_) slopes_[&band - bands_].addTo(band.scores[0].data(), slotsOf(height_), positions);
   }
 
   void reportMember(const Band& band, size_t member, Partial& partial) const {
@@ -261,12 +280,15 @@ class BandAttention {
   const Kernels& kernels_;
   std::array<PlaneReader, 2> planes_;
   PlaneReader& values_;
+  Sight common_;  // what every query sees
   size_t group_;
   size_t queries_;
   size_t bandsPerHead_;
   size_t height_;
   size_t bandsPerQuery_;
-  Band* bands_;  // [query][head][band]
+  Lines* stretches_;          // the memory of two blocks, in the order in which it is read
+  Band* bands_;               // [query][head][band]
+  Slopes* slopes_ = nullptr;  // for each band, if there are any
 };
 
 }  // namespace

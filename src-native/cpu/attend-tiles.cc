@@ -1,6 +1,8 @@
 // Attention for prefill and for MLA: each block of one KV head is unpacked to f32 once, and then
 // multiplied with every tile of members that sees it.
 #include <algorithm>
+#include <new>
+#include <optional>
 
 #include "cpu/attention.h"
 #include "cpu/codec.h"
@@ -14,6 +16,7 @@ struct Tile {
   JointSight sight;
   float* queries;
   float* sums;
+  std::optional<Slopes> slopes;
 };
 
 class TileAttention {
@@ -31,14 +34,16 @@ class TileAttention {
     const size_t count = divideUp(task.members.size(), height_);
     tiles_ = {scratch.take<Tile>(count), count};
     uint64_t member = task.members.first;
+    QueryReader reader(task, kernels);
     for (Tile& tile : tiles_) {
-      tile = {};
+      new (&tile) Tile{};
       tile.softmax.base.fill(kNoBase);
       tile.members = {member, std::min(member + height_, task.members.end)};
       tile.sight = task.jointSightOf(tile.members);
       tile.queries = scratch.take<float>(keyDim_ * height_);
       tile.sums = scratch.takeFilled(op_.out.dim * height_, 0.0F);
-      packQueries(tile);
+      if (op_.alibiSlopes) tile.slopes.emplace(task, task.heads.first, tile.members);
+      packQueries(tile, reader);
       member += height_;
     }
   }
@@ -63,7 +68,7 @@ class TileAttention {
   }
 
  private:
-  void packQueries(Tile& tile) {
+  void packQueries(Tile& tile, QueryReader& reader) {
     float* lines = unpacked_;  // free until the first block
     for (size_t member = 0; member < height_; member++) {
       float* target = lines + member * stride_;
@@ -71,10 +76,9 @@ class TileAttention {
         std::fill_n(target, keyDim_, 0.0F);
         continue;
       }
-      for (const Dense& queries : op_.queries) {
-        kernels_.convert(task_.addressIn(queries, task_.heads.first, tile.members.first + member),
-                         queries.dtype, target, DType::F32, queries.dim);
-        target += queries.dim;
+      for (size_t plane = 0; plane < op_.queries.size(); plane++) {
+        reader.read(plane, task_.heads.first, tile.members.first + member, target);
+        target += op_.queries[plane].dim;
       }
     }
     kernels_.tile.transpose(lines, stride_, height_, keyDim_, task_.scale(), tile.queries, height_);
@@ -100,6 +104,7 @@ class TileAttention {
     kernels_.tile.score({unpacked_ + seen.first * stride_, stride_, count, keyDim_}, tile.queries,
                         scores_, wanted[0]);
     task_.capScores(kernels_, scores_, count * height_);
+    if (tile.slopes) tile.slopes->addTo(scores_, height_, block.logicalPositions(seen));
     if (masked) kernels_.tile.hide(scores_, maskOf(tile, block, seen).data(), count);
     kernels_.tile.weigh(scores_, count, tile.softmax);
 
@@ -126,9 +131,9 @@ class TileAttention {
                                                 Range seen) const {
     // Bits are first set where a member begins or ceases to see, and then carried along.
     std::array<uint32_t, kBlockTokens + 1> mask{};
-    const Visibility visibility = task_.visibility();
+    const Visibility visibility = task_.visibilityOf(task_.runIndex);
     for (uint64_t member = tile.members.first; member < tile.members.end;) {
-      const uint32_t query = task_.queryOf(member);
+      const uint32_t query = task_.queryOf(member).index;
       const uint64_t end = std::min(tile.members.end, uint64_t{query + 1} * task_.group);
       const auto bits = static_cast<uint32_t>(((uint64_t{1} << (end - member)) - 1)
                                               << (member - tile.members.first));

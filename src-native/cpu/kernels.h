@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/format.h"
+#include "cpu/lookahead.h"
 #include "cpu/scalar.h"
 
 namespace metalkv::cpu {
@@ -17,10 +18,23 @@ constexpr uint32_t kMaxLanes = 16;        // floats in the widest vector
 constexpr uint32_t kMaxTileMembers = 32;  // the largest `Kernels::tileMembers`
 constexpr uint32_t kMaxBandMembers = 4;   // the most query heads that share one pass over a head
 constexpr uint32_t kBlockTokens = 96;     // the most tokens that are weighed together
-constexpr uint32_t kScoreTokens = 4;      // a band scores tokens in whole steps of this many
+constexpr uint32_t kSpareTokens = 16;  // kernels work in whole steps, of at most this many tokens
 
 // A band's scores and softmax leave room for this many members, which divides every vector.
 constexpr uint32_t slotsOf(uint32_t members) { return members == 3 ? 4 : members; }
+
+// Quantized codes are multiplied with 16-bit integers. A float becomes two of those, its "digits":
+// the first is the float rounded, and the second is what that left out, which is seldom needed.
+constexpr size_t kDigits = 2;
+
+// What turns the integer products of one group into scores:
+//   scale * (products * step + perScale) + bias * perBias
+// Lane i of each belongs to member i % slots.
+struct QueryFactors {
+  std::array<float, 4> step;
+  std::array<float, 4> perScale;
+  std::array<float, 4> perBias;
+};
 
 // Heads of one query that read the same KV head.
 struct alignas(64) Band {
@@ -28,19 +42,26 @@ struct alignas(64) Band {
   std::array<float, kMaxLanes> base;   // weights are 2^(score - base); equal in a member's lanes
   std::array<float, kMaxLanes> total;  // a member's lanes add up to the sum of its weights
 
-  // By plane, [token][slot]. Those of plane 0 become the weights. The spare vector takes padding.
-  std::array<std::array<float, kBlockTokens * kMaxBandMembers + kMaxLanes>, 2> scores;
+  // By plane, [token][slot]. Those of plane 0 become the weights.
+  std::array<std::array<float, (kBlockTokens + kSpareTokens) * kMaxBandMembers>, 2> scores;
 
   // [dim / lanes][member][lanes]
-  std::array<const float*, 2> queries;  // by plane
+  std::array<float*, 2> queries;  // by plane
   float* sums;
 
-  size_t head;  // counted from the first head of a `PlaneView`
+  // For quantized keys, what `BandKernels::round` makes of the queries.
+  int16_t* digits;        // [digit][dim / 8][member][8], in the order that the kernel reads codes
+  QueryFactors* factors;  // [digit][group]
+
+  bool seesFew;  // too few tokens for rounding errors to average out, so both digits always count
+  size_t head;   // counted from the first head of a `PlaneView`
 };
 
 // Some heads of some tokens of one plane, where they are stored.
 struct PlaneView {
-  // The start of each token, readable up to a whole step of `kScoreTokens`.
+  static constexpr size_t kAffineStride = kBlockTokens + kSpareTokens;
+
+  // The start of each token, with `kSpareTokens` more that are readable.
   const std::byte* const* tokens = nullptr;
   size_t offset = 0;  // from there to the values or codes of the first head
   size_t dim = 0;     // a multiple of `Kernels::lanes`
@@ -48,14 +69,14 @@ struct PlaneView {
   size_t count = 0;
   size_t first = 0;  // the place of the first token among a band's scores
 
-  // If quantized: [token][head][group], with tokens `affineStride` apart.
-  const Affine* affines = nullptr;
-  size_t affineStride = 0;
+  // If quantized: [head][group][scales, then biases][kAffineStride], with zeros after the last
+  // token up to a whole vector.
+  const float* affines = nullptr;
   size_t groupSize = 0;
 
-  // Memory that is wanted soon, which the kernel prefetches as it goes.
-  uintptr_t ahead = 0;
-  size_t aheadBytesPerToken = 0;
+  // The kernel prefetches this many bytes as it goes.
+  Lookahead* ahead = nullptr;
+  size_t aheadBytes = 0;
 };
 
 // Attention of bands of equal height, straight from the stored bytes.
@@ -65,6 +86,9 @@ struct BandKernels {
   // By DType.
   std::array<Pass, 6> score;   // from queries to scores
   std::array<Pass, 6> gather;  // from weights to sums
+
+  // Turns a band's queries into digits and factors for quantized keys, and uses the queries up.
+  void (*round)(const Format& keys, Band& band);
 
   // Turns scores into weights, and scales the sums down if the softmax's base has to rise.
   void (*weigh)(std::span<Band> bands, size_t tokens, size_t dim);
@@ -85,6 +109,8 @@ struct Matrix {
   size_t tokens = 0;
   size_t dim = 0;
 };
+
+constexpr uint32_t kRectifyTokens = 4;
 
 // The running softmax of a tile of members.
 struct alignas(64) TileSoftmax {
@@ -109,7 +135,7 @@ struct TileKernels {
                  float* sums, const Wanted& wanted);
 
   // Adds to each token's total the sum over the first `members` members of weight * max(0, score).
-  // It works in whole steps of `kScoreTokens`.
+  // It works in whole steps of `kRectifyTokens`.
   void (*addRectified)(const float* scores, uint32_t tokens, const float* weights, uint32_t members,
                        float* totals);
 

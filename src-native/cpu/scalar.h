@@ -8,6 +8,11 @@
 
 #include "core/format.h"
 
+// Arrays of vectors stay in registers only if every loop over them is unrolled and every call
+// that takes them is inlined.
+#define METALKV_UNROLL _Pragma("GCC unroll 32")
+#define METALKV_INLINE inline __attribute__((always_inline))
+
 namespace metalkv::cpu {
 
 template <class T>
@@ -39,7 +44,7 @@ constexpr size_t groupsIn(size_t values, size_t groupSize) {
 }
 
 // An address that is not mapped is ignored, so this takes a number and not a pointer.
-inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
+METALKV_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 

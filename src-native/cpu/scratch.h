@@ -46,16 +46,16 @@ class Scratch {
   struct alignas(64) Line {
     std::byte bytes[64];
   };
-  using Lines = std::unique_ptr<Line[]>;
+  using Memory = std::unique_ptr<Line[]>;
 
   static constexpr size_t kMostKeptLines = (size_t{4} << 20) / sizeof(Line);
 
-  static Lines allocate(size_t lines) { return Lines(new Line[lines]); }
+  static Memory allocate(size_t lines) { return Memory(new Line[lines]); }
 
-  Lines kept_;
+  Memory kept_;
   size_t capacity_ = 0;
   size_t used_ = 0;
-  std::vector<Lines> overflow_;
+  std::vector<Memory> overflow_;
 };
 
 }  // namespace metalkv::cpu

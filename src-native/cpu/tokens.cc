@@ -35,7 +35,7 @@ Block Block::branchOf(const Visibility& visibility, uint32_t query) const {
     for (size_t plane = 0; plane < tokens.size(); plane++) {
       branch.tokens[plane][branch.count] = tokens[plane][t];
     }
-    branch.count++;
+    branch.positions[branch.count++] = treePositions[t];
   }
   branch.repeatLast(tokens.size());
   return branch;
@@ -43,7 +43,7 @@ Block Block::branchOf(const Visibility& visibility, uint32_t query) const {
 
 void Block::repeatLast(size_t planes) {
   for (size_t plane = 0; plane < planes && count > 0; plane++) {
-    std::fill_n(&tokens[plane][count], kScoreTokens, tokens[plane][count - 1]);
+    std::fill_n(&tokens[plane][count], kSpareTokens, tokens[plane][count - 1]);
   }
 }
 
@@ -57,12 +57,16 @@ TokenWalk::TokenWalk(std::span<const Format> planes, std::span<const Segment> se
 
 void TokenWalk::fill(Block& block) {
   block.count = 0;
+  block.pieceCount = 0;
   block.selected = selector_.has_value();
   if (selector_) {
     takeSelected(block, *selector_);
   } else {
     takeConsecutive(block);
     block.inTree = block.count > 0 && block.positions[0] >= visibility_.treeStart();
+    for (size_t t = 0; block.inTree && t < block.count; t++) {
+      block.treePositions[t] = visibility_.positionOf(block.positions[t] - visibility_.treeStart());
+    }
   }
   block.repeatLast(planes_.size());
 }
@@ -120,6 +124,7 @@ void TokenWalk::append(Block& block, const Segment& segment, uint64_t position,
   uint32_t* positions = &block.positions[block.count];
   for (size_t i = 0; i < count; i++) positions[i] = position + i;
   block.count += count;
+  block.pieces[block.pieceCount++] = count;
 }
 
 }  // namespace metalkv::cpu

@@ -31,17 +31,25 @@ struct Block {
   bool selected = false;  // by one query, which sees them all; their order is then any
   bool inTree = false;    // and not selected
   std::array<uint32_t, kBlockTokens> positions;
+  std::array<uint32_t, kBlockTokens> treePositions;  // the logical ones, if `inTree`
   // By plane. The last address is repeated, so that kernels can work in whole steps.
-  std::array<std::array<const std::byte*, kBlockTokens + kScoreTokens>, 2> tokens;
+  std::array<std::array<const std::byte*, kBlockTokens + kSpareTokens>, 2> tokens;
+  // The lengths of its pieces, in each of which the tokens lie one after another.
+  uint32_t pieceCount = 0;
+  std::array<uint8_t, kBlockTokens> pieces;
 
   std::span<const std::byte* const> tokensOf(size_t plane) const {
     return {tokens[plane].data(), count};
   }
 
+  std::span<const uint32_t> logicalPositions(Range some) const {
+    return std::span(inTree ? treePositions : positions).subspan(some.first, some.size());
+  }
+
   // Which of them lie in a sight.
   Range within(Sight sight) const;
 
-  // Those of a tree's tokens that one query sees.
+  // Those of a tree's tokens that one query sees, at their logical positions.
   Block branchOf(const Visibility& visibility, uint32_t query) const;
 
   void repeatLast(size_t planes);

@@ -3,106 +3,10 @@
 #include <cmath>
 #include <cstring>
 
-#include "fixture.h"
+#include "plain-attention.h"
 
 namespace metalkv::test {
 namespace {
-
-constexpr double kTolerance = 2e-5;
-
-struct StoredToken {
-  uint32_t position;
-  std::array<std::vector<float>, 2> planes;
-};
-
-std::vector<const StoredToken*> seenBy(const AttendOp& op, const std::vector<StoredToken>& tokens,
-                                       uint32_t row, uint32_t column) {
-  const Cell cell = cellAt(op.runs, row, column);
-  std::vector<const StoredToken*> seen;
-  for (const StoredToken& token : tokens) {
-    const std::optional<uint32_t> logical = seenAt(cell, token.position, op.window, op.sinks);
-    if (!logical) continue;
-    size_t times = 1;
-    if (op.indices) {
-      const auto* list =
-          reinterpret_cast<const int32_t*>(elementOf(*op.indices, row, column, 0, 0));
-      times = std::count(list, list + op.indices->dim, static_cast<int32_t>(*logical));
-    }
-    seen.insert(seen.end(), times, &token);
-  }
-  return seen;
-}
-
-std::vector<double> attendPlainly(const AttendOp& op, const std::vector<const StoredToken*>& seen,
-                                  uint32_t row, uint32_t column, uint32_t head) {
-  const size_t kvHead = head / (op.out.heads / op.planes[0].heads);
-  std::vector<double> logits(seen.size());
-  for (size_t plane = 0; plane < op.queries.size(); plane++) {
-    const Dense& dense = op.queries[plane];
-    const std::vector<float> query =
-        readToken(elementOf(dense, row, column, head, 0), headFormat(dense));
-    for (size_t t = 0; t < seen.size(); t++) {
-      const float* key = &seen[t]->planes[plane][kvHead * dense.dim];
-      for (size_t d = 0; d < dense.dim; d++) logits[t] += double{op.scale} * query[d] * key[d];
-    }
-  }
-  for (double& logit : logits) {
-    logit = op.softcap == 0 ? logit : op.softcap * std::tanh(logit / op.softcap);
-  }
-  if (op.sinkLogits) {
-    logits.push_back(readFloat(elementOf(*op.sinkLogits, 0, 0, 0, head), DType::F32));
-  }
-
-  std::vector<double> result(op.out.dim);
-  if (seen.empty()) return result;
-  const double peak = *std::max_element(logits.begin(), logits.end());
-  double total = 0;
-  for (const double logit : logits) total += std::exp(logit - peak);
-  for (size_t t = 0; t < seen.size(); t++) {
-    const double weight = std::exp(logits[t] - peak) / total;
-    const float* value = &seen[t]->planes[op.valuePlane][kvHead * result.size()];
-    for (size_t d = 0; d < result.size(); d++) result[d] += weight * value[d];
-  }
-  return result;
-}
-
-void expectReference(Fixture& f, const AttendOp& op, double tolerance = kTolerance) {
-  f.run(op);
-  std::vector<std::vector<StoredToken>> tokens(op.runs.size());
-  for (uint32_t run = 0; run < op.runs.size(); run++) {
-    for (const Token& token : tokensOf(op.segments, op.planes, run)) {
-      tokens[run].push_back(
-          {token.position,
-           {readToken(token.planes[0], op.planes[0]), readToken(token.planes[1], op.planes[1])}});
-    }
-  }
-  // Half a unit in the last place.
-  const double rounding = op.out.dtype == DType::F32   ? 0
-                          : op.out.dtype == DType::F16 ? 0x1p-11
-                                                       : 0x1p-8;
-  for (uint32_t row = 0; row < op.out.rows; row++) {
-    for (uint32_t column = 0; column < op.out.columns; column++) {
-      const std::vector<const StoredToken*> seen =
-          seenBy(op, tokens[cellAt(op.runs, row, column).runIndex], row, column);
-      for (uint32_t head = 0; head < op.out.heads; head++) {
-        const std::vector<double> expected = attendPlainly(op, seen, row, column, head);
-        const std::vector<float> actual =
-            readToken(elementOf(op.out, row, column, head, 0), headFormat(op.out));
-        for (size_t d = 0; d < expected.size(); d++) {
-          const bool close = std::isnan(expected[d])
-                                 ? std::isnan(actual[d])
-                                 : std::fabs(actual[d] - expected[d]) <=
-                                       tolerance + rounding * std::fabs(expected[d]);
-          if (close) continue;
-          throw std::runtime_error("row " + std::to_string(row) + ", column " +
-                                   std::to_string(column) + ", head " + std::to_string(head) +
-                                   ": expected " + std::to_string(expected[d]) + ", received " +
-                                   std::to_string(actual[d]));
-        }
-      }
-    }
-  }
-}
 
 void writeUnitValues(Fixture& f, std::byte* token, const Format& format) {
   std::vector<float> values(format.width());
@@ -171,13 +75,23 @@ AttendOp makeOp(Fixture& f, const Shape& shape) {
                  f.oneOf({f.unitValue(), 4.0F, 200.0F, -INFINITY}));
     }
   }
+  op.stride = f.oneIn(3) ? f.between(1, op.window) : 1;
+  if (!shape.latent && f.oneIn(4)) {
+    op.alibiSlopes = f.dense(DType::F32, Layout::BTHD, 1, 1, 1, heads);
+    for (uint32_t head = 0; head < heads; head++) {
+      writeFloat(elementOf(*op.alibiSlopes, 0, 0, 0, head), DType::F32,
+                 f.oneOf({0.0F, 0.004F, 0.06F}));
+    }
+  }
   op.runs = f.runs(shape.rows, shape.columns);
   for (uint32_t index = 0; index < op.runs.size(); index++) fillRun(f, shape, op, index);
   return op;
 }
 
 std::vector<Format> keysAndValues(Fixture& f, uint32_t heads) {
-  return {f.format(heads), f.format(heads)};
+  std::vector<Format> planes{f.format(heads), f.format(heads)};
+  for (Format& plane : planes) plane.rotated = isQuantized(plane.dtype) && f.oneIn(4);
+  return planes;
 }
 
 Shape latentShape(Fixture& f) {
@@ -252,7 +166,118 @@ void hugeLogits(Fixture& f) {
       f,
       {.planes = keysAndValues(f, 1), .group = 4, .columns = f.oneOf({1U, 20U}), .history = 300});
   op.scale *= f.oneOf({100.0F, -100.0F});
-  expectReference(f, op, 100 * kTolerance);
+  expectReference(f, op, 100);
+}
+
+// Adds tokens of unit values to a run, at the positions from `first` to before `end`.
+void addTokens(Fixture& f, std::vector<Segment>& segments, const std::vector<Format>& planes,
+               uint32_t run, uint32_t first, uint32_t end) {
+  std::vector<Segment> added;
+  f.addSegments(added, planes, run, first, 0, end - first);
+  for (const Token& token : tokensOf(added, planes, run)) {
+    for (size_t plane = 0; plane < 2; plane++)
+      writeUnitValues(f, token.planes[plane], planes[plane]);
+  }
+  segments.insert(segments.end(), added.begin(), added.end());
+}
+
+// The exact copies differ from the tokens, so that reading the wrong one shows.
+void addExactPlanes(Fixture& f, AttendOp& op) {
+  ExactPlanes& exact = op.exact.emplace();
+  exact.tokens = f.between(1, op.window == 0 ? 40 : std::min(op.window, 40U));
+  for (const Format& own : op.planes) {
+    exact.planes.push_back({.dtype = f.floatType(), .heads = own.heads, .dim = own.dim});
+  }
+  for (uint32_t index = 0; index < op.runs.size(); index++) {
+    QueryRun& run = op.runs[index];
+    run.exactFrom = run.position - f.between(0, std::min(run.position, 50U));
+    addTokens(f, exact.segments, exact.planes, index, run.exactFrom, run.position + run.count);
+  }
+}
+
+void addSinkRope(Fixture& f, AttendOp& op) {
+  const uint32_t dim = op.planes[0].dim;
+  if (dim < 2 || op.window == 0) return;
+  Rope& rope = op.sinkRope.emplace();
+  rope.frequencies.resize(f.between(1, dim / 2));
+  for (uint32_t i = 0; i < rope.pairs(); i++) rope.frequencies[i] = std::pow(0.7, i);
+  rope.interleaved = f.oneIn(2);
+  rope.offset = f.between(0, dim - 2 * rope.pairs());
+
+  // Runs that begin near the last position have no sinks yet. Slopes would weigh them all as 0.
+  std::vector<Segment> segments;
+  for (uint32_t run = 0; run < op.runs.size(); run++) {
+    if (op.runs[run].position > kMaxPosition / 2)
+      addTokens(f, segments, op.planes, run, 0, op.sinks);
+    const std::span<const Segment> own = segmentsOfRun(op.segments, run);
+    segments.insert(segments.end(), own.begin(), own.end());
+  }
+  op.segments = segments;
+  op.alibiSlopes.reset();
+}
+
+void parts(Fixture& f) {
+  AttendOp op = makeOp(f, {.planes = keysAndValues(f, f.between(1, 2)),
+                           .group = f.oneOf({1U, 4U, 6U}),
+                           .rows = f.between(1, 2),
+                           .columns = f.oneOf({1U, 3U, 45U}),
+                           .history = f.oneOf({0U, 30U, 30U, 500U})});
+  addSinkRope(f, op);
+  if (!op.sinkRope || f.oneIn(2)) addExactPlanes(f, op);
+  expectReference(f, op);
+}
+
+// Each run begins with some of the segments of an earlier one, so that prefixes nest.
+void sharedPrefixes(Fixture& f) {
+  AttendOp op = makeOp(f, {.planes = keysAndValues(f, f.between(1, 2)),
+                           .group = f.oneOf({1U, 4U}),
+                           .rows = f.oneOf({3U, 14U}),
+                           .columns = f.oneOf({1U, 3U})});
+  op.window = 0;
+  op.stride = 1;
+  op.segments.clear();
+  for (uint32_t index = 0; index < op.runs.size(); index++) {
+    QueryRun& run = op.runs[index];
+    uint32_t end = 0;
+    const std::span<const Segment> parent = segmentsOfRun(op.segments, f.between(0, index) / 2);
+    const uint32_t limit = f.oneOf({400U, 900U, 2000U});
+    for (Segment segment : std::vector(parent.begin(), parent.end())) {
+      if (segment.position >= limit) break;
+      segment.row = index;
+      op.segments.push_back(segment);
+      end = segment.position + segment.count;
+    }
+    run.position = std::max(end, index == 0 ? 900 : 0U) + f.oneOf({0U, 0U, 20U});
+    addTokens(f, op.segments, op.planes, index, end, run.position);
+    addTokens(f, op.segments, op.planes, index, run.position, run.position + run.count);
+  }
+  if (f.oneIn(3)) addExactPlanes(f, op);
+  expectReference(f, op);
+}
+
+// Multiplies the same few channels of each head by 100, as in the keys and queries of real models.
+void enlargeChannels(std::byte* token, const Format& format) {
+  std::vector<float> values = readToken(token, format);
+  for (size_t i = 0; i < values.size(); i++) values[i] *= i % format.dim % 45 == 7 ? 100 : 1;
+  writeToken(token, format, values);
+}
+
+// Rounding to 16 bits would lose the small channels of a query, or the small weights beside a peak.
+void largeChannels(Fixture& f) {
+  const Format plane{f.oneOf({DType::Q8, DType::Q4}), f.floatType(), f.oneOf({32U, 64U, 128U}), 1,
+                     128};
+  const AttendOp op =
+      makeOp(f, {.planes = {plane, plane}, .group = f.between(1, 4), .history = 900});
+  if (f.oneIn(2)) {
+    for (const Token& token : tokensOf(op.segments, op.planes, 0)) {
+      enlargeChannels(token.planes[0], plane);
+    }
+  } else {
+    for (uint32_t head = 0; head < op.out.heads; head++) {
+      enlargeChannels(elementOf(op.queries[0], 0, 0, head, 0), headFormat(op.queries[0]));
+    }
+  }
+  expectReference(f, op);
 }
 
 }  // namespace
@@ -265,6 +290,9 @@ std::vector<Test> attentionTests() {
           {"latent attention adds both products", latent, 24},
           {"sparse attention sees only its indices", sparse, 24},
           {"a NaN reaches only the queries that see it", poisonedToken, 24},
+          {"sinks, body and exact tokens join as one softmax", parts, 60},
+          {"runs read their shared prefixes together", sharedPrefixes, 12},
+          {"a few large channels cost quantized attention no precision", largeChannels, 40},
           {"huge logits do not overflow", hugeLogits, 12}};
 }
 

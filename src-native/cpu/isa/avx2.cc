@@ -20,6 +20,7 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
   using Bits = uint32_t __attribute__((vector_size(32)));
+  using Words = uint16_t __attribute__((vector_size(32)));
 
   static constexpr const char* kName = "avx2";
   static constexpr size_t kLanes = 8;
@@ -31,7 +32,8 @@ struct Avx2 {
   static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
-  static Floats inRegister(Floats v) {
+  template <class Vector>
+  static Vector inRegister(Vector v) {
     asm("" : "+x"(v));
     return v;
   }
@@ -53,9 +55,7 @@ struct Avx2 {
   METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
     METALKV_UNROLL
     for (size_t i = 0; i < kCount; i += 4) {
-      const Floats low = addPairs(v[i], v[i + 1]);
-      const Floats high = addPairs(v[i + 2], v[i + 3]);
-      const Floats halves = _mm256_shuffle_ps(low, high, 0x88) + _mm256_shuffle_ps(low, high, 0xdd);
+      const Floats halves = sumPieces(&v[i]);
       _mm_storeu_ps(target + i, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
     }
   }
@@ -92,10 +92,68 @@ struct Avx2 {
     return mulAdd(_mm256_cvtepi32_ps(reinterpret_cast<__m256i>(codes)), scale, bias);
   }
 
+  static Words loadPieces(const std::byte* const* tokens, size_t stride, size_t offset) {
+    return reinterpret_cast<Words>(_mm256_set_m128i(loadAs<__m128i>(tokens[stride] + offset),
+                                                    loadAs<__m128i>(tokens[0] + offset)));
+  }
+
+  static Words repeatPiece(const void* source) {
+    return reinterpret_cast<Words>(_mm256_broadcastsi128_si256(loadAs<__m128i>(source)));
+  }
+
+  static Ints addProducts(Ints sums, Words a, Words b) {
+    const __m256i products =
+        _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b));
+    // GCC would otherwise regroup a loop's additions, and run out of registers.
+    return inRegister(sums + reinterpret_cast<Ints>(products));
+  }
+
+  template <class Vector>
+  static Vector sumPieces(const Vector* four) {
+    const auto low = reinterpret_cast<Floats>(addPairs(four[0], four[1]));
+    const auto high = reinterpret_cast<Floats>(addPairs(four[2], four[3]));
+    return reinterpret_cast<Vector>(_mm256_shuffle_ps(low, high, 0x88)) +
+           reinterpret_cast<Vector>(_mm256_shuffle_ps(low, high, 0xdd));
+  }
+
+  static void pairQ8(const std::byte* a, const std::byte* b, Words* pairs) {
+    for (size_t i = 0; i < 2; i++) {
+      pairs[i] = pickBytes(blendHalves(a + i * 8, b + i * 8), Bits{0, 1, 2, 3, 4, 5, 6, 7});
+    }
+  }
+
+  static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
+    const __m256i both = blendHalves(a, b);
+    const Bits bytes = {0, 0, 1, 1, 2, 2, 3, 3};
+    const Words nibbles = {15, 15, 240, 240, 15, 15, 240, 240, 15, 15, 240, 240, 15, 15, 240, 240};
+    pairs[0] = pickBytes(both, bytes) & nibbles;
+    pairs[1] = pickBytes(both, bytes + 4) & nibbles;
+  }
+
+  static Ints addWeighted(Ints sums, Words pairs, int32_t weights) {
+    return addProducts(sums, pairs, reinterpret_cast<Words>(_mm256_set1_epi32(weights)));
+  }
+
  private:
+  // In each half: 8 bytes of `a`, then 8 of `b`.
+  static __m256i blendHalves(const std::byte* a, const std::byte* b) {
+    return _mm256_blend_epi32(_mm256_set1_epi64x(loadAs<int64_t>(a)),
+                              _mm256_set1_epi64x(loadAs<int64_t>(b)), 0xcc);
+  }
+
+  // Lane i gets byte `from[i]` of each of those, as two words. An index of 0x80 gives a zero.
+  static Words pickBytes(__m256i both, Bits from) {
+    const Bits order = from * 0x10001 + 0x80088000;
+    return reinterpret_cast<Words>(_mm256_shuffle_epi8(both, reinterpret_cast<__m256i>(order)));
+  }
+
   // In each half: {a0 + a2, a1 + a3, b0 + b2, b1 + b3}.
-  static Floats addPairs(Floats a, Floats b) {
-    return _mm256_shuffle_ps(a, b, 0x4e) + _mm256_blend_ps(a, b, 0xcc);
+  template <class Vector>
+  static Vector addPairs(Vector a, Vector b) {
+    const auto x = reinterpret_cast<Floats>(a);
+    const auto y = reinterpret_cast<Floats>(b);
+    return reinterpret_cast<Vector>(_mm256_shuffle_ps(x, y, 0x4e)) +
+           reinterpret_cast<Vector>(_mm256_blend_ps(x, y, 0xcc));
   }
 
   static __m128i toWords(Bits v) {

@@ -13,6 +13,7 @@ struct Neon {
   using Floats = float32x4_t;
   using Ints = int32x4_t;
   using Bits = uint32x4_t;
+  using Words = uint16x8_t;
 
   static constexpr const char* kName = "neon";
   static constexpr size_t kLanes = 4;
@@ -75,6 +76,45 @@ struct Neon {
     const Floats carried =
         vbslq_f32(Bits{0xf, 0xf0, 0xf00, 0xf000}, vreinterpretq_f32_u32(packed), carrier);
     return mulAdd(carried - carrier, scale, bias);
+  }
+
+  static Words loadPieces(const std::byte* const* tokens, size_t /*stride*/, size_t offset) {
+    return loadAs<Words>(tokens[0] + offset);
+  }
+
+  static Words repeatPiece(const void* source) { return loadAs<Words>(source); }
+
+  static Ints addProducts(Ints sums, Words a, Words b) {
+    const int16x8_t x = vreinterpretq_s16_u16(a);
+    const int16x8_t y = vreinterpretq_s16_u16(b);
+    return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(x), vget_low_s16(y)), x, y);
+  }
+
+  static Ints sumPieces(const Ints* four) {
+    return vpaddq_s32(vpaddq_s32(four[0], four[1]), vpaddq_s32(four[2], four[3]));
+  }
+
+  // A vector has four codes of `a` in its low half, and four of `b` in its high one.
+  static void pairQ8(const std::byte* a, const std::byte* b, Words* pairs) {
+    const uint32x2x2_t fours = vzip_u32(loadAs<uint32x2_t>(a), loadAs<uint32x2_t>(b));
+    pairs[0] = vmovl_u8(vreinterpret_u8_u32(fours.val[0]));
+    pairs[1] = vmovl_u8(vreinterpret_u8_u32(fours.val[1]));
+  }
+
+  static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
+    const uint8x16_t both =
+        vreinterpretq_u8_u32(Bits{loadAs<uint32_t>(a), loadAs<uint32_t>(b), 0, 0});
+    const Words bytes = {0, 0, 1, 1, 4, 4, 5, 5};
+    const Words nibbles = {15, 240, 15, 240, 15, 240, 15, 240};
+    pairs[0] = vreinterpretq_u16_u8(vqtbl1q_u8(both, vreinterpretq_u8_u16(bytes))) & nibbles;
+    pairs[1] = vreinterpretq_u16_u8(vqtbl1q_u8(both, vreinterpretq_u8_u16(bytes + 2))) & nibbles;
+  }
+
+  static Ints addWeighted(Ints sums, Words pairs, int32_t weights) {
+    const int16x8_t codes = vreinterpretq_s16_u16(pairs);
+    const int16x4_t words = vreinterpret_s16_s32(vdup_n_s32(weights));
+    return vmlal_high_lane_s16(vmlal_lane_s16(sums, vget_low_s16(codes), words, 0), codes, words,
+                               1);
   }
 };
 

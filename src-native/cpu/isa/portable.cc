@@ -8,6 +8,7 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int32_t __attribute__((vector_size(16)));
   using Bits = uint32_t __attribute__((vector_size(16)));
+  using Words = uint16_t __attribute__((vector_size(16)));
 
   static constexpr const char* kName = "portable";
   static constexpr size_t kLanes = 4;
@@ -34,7 +35,7 @@ struct Portable {
     pair[1] = Floats{a[2], b[2], a[3], b[3]};
   }
 
-  // target[i] = the sum of the lanes of vectors[i], for 4, 8 or 16 vectors.
+  // target[i] = the sum of the lanes of vectors[i], for a multiple of 4 vectors, up to 16.
   template <size_t kCount>
   static void storeSums(float* target, const Floats (&vectors)[kCount]) {
     for (const Floats& v : vectors) *target++ = (v[0] + v[2]) + (v[1] + v[3]);
@@ -75,6 +76,53 @@ struct Portable {
 
   static Floats decodeQ4(const std::byte* source, Floats scale, Floats bias) {
     return decode(loadAs<uint16_t>(source), 4, scale[0], bias[0]);
+  }
+
+  // The rest serve kernels/integer-band.h. A "piece" is 16 bytes of a vector.
+
+  // Piece i comes from `offset` in tokens[i * stride].
+  static Words loadPieces(const std::byte* const* tokens, size_t /*stride*/, size_t offset) {
+    return loadAs<Words>(tokens[0] + offset);
+  }
+
+  static Words repeatPiece(const void* source) { return loadAs<Words>(source); }
+
+  // Multiplies signed words. Each lane gains two of the products in its piece, and any two will do.
+  static Ints addProducts(Ints sums, Words a, Words b) {
+    for (size_t i = 0; i < kLanes; i++) {
+      sums[i] += static_cast<int16_t>(a[2 * i]) * static_cast<int16_t>(b[2 * i]) +
+                 static_cast<int16_t>(a[2 * i + 1]) * static_cast<int16_t>(b[2 * i + 1]);
+    }
+    return sums;
+  }
+
+  // Lane i of each piece is the sum of that piece of four[i].
+  static Ints sumPieces(const Ints* four) {
+    Ints sums = {};
+    for (size_t i = 0; i < 4; i++) sums[i] = four[i][0] + four[i][1] + four[i][2] + four[i][3];
+    return sums;
+  }
+
+  // Fills two vectors with the first 2 * kLanes codes of `a` and of `b`, as `addWeighted` wants.
+  static void pairQ8(const std::byte* a, const std::byte* b, Words* pairs) {
+    for (size_t i = 0; i < 2 * kLanes; i++) {
+      pairs[i / kLanes][i % kLanes * 2] = std::to_integer<uint16_t>(a[i]);
+      pairs[i / kLanes][i % kLanes * 2 + 1] = std::to_integer<uint16_t>(b[i]);
+    }
+  }
+
+  // The same, but a code in a high nibble stays there, and so is 16 times too large.
+  static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
+    for (size_t i = 0; i < 2 * kLanes; i++) {
+      const std::byte nibble{static_cast<uint8_t>(i % 2 == 0 ? 0x0f : 0xf0)};
+      pairs[i / kLanes][i % kLanes * 2] = std::to_integer<uint16_t>(a[i / 2] & nibble);
+      pairs[i / kLanes][i % kLanes * 2 + 1] = std::to_integer<uint16_t>(b[i / 2] & nibble);
+    }
+  }
+
+  // Lane i gains code i of `a` times the low word of `weights`, and that of `b` times the high one.
+  static Ints addWeighted(Ints sums, Words pairs, int32_t weights) {
+    return addProducts(sums, pairs, reinterpret_cast<Words>(Ints{} + weights));
   }
 
  private:

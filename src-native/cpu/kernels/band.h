@@ -1,170 +1,151 @@
-// Attention of a few members straight from the stored bytes, with a head's values across the lanes.
-// Each value is decoded in a register, used for every member of the band, and never stored.
+// Attention of a few members straight from stored floats, with a head's values across the lanes.
+// Each value is widened in a register, used for every member of the band, and never stored.
 #pragma once
 
 #include "cpu/kernels/vector.h"
 
 namespace metalkv::cpu {
 
-// Memory delivers most when it is asked for line after line without a pause. So the kernels' inner
-// loops each prefetch a little of one stream, at the pace that keeps it a fixed distance ahead.
-template <class Isa, DType kType, size_t kVectorsPerStep>
-class Prefetcher {
- public:
-  METALKV_INLINE Prefetcher(const PlaneView& view, size_t bands, size_t valuesDone)
-      : at_(view.ahead + view.aheadBytesPerToken * view.count * valuesDone / view.dim),
-        pace_(divideUp(view.aheadBytesPerToken * kVectorsPerStep * Isa::kLanes, bands * view.dim)) {
-  }
-
-  METALKV_INLINE void step() {
-    METALKV_UNROLL
-    for (size_t line = 0; line < kMostBytes; line += 64) prefetch(at_ + line);
-    at_ += pace_;
-  }
-
- private:
-  // Quantized tokens have scales and biases besides their codes.
-  static constexpr size_t kMostBytes =
-      kVectorsPerStep * Decoder<Isa, kType>::kBytes + (isQuantized(kType) ? 1 : 0);
-
-  uintptr_t at_;
-  size_t pace_;
-};
-
-// The scores of `kTokens` tokens from `first`, with one register for each token and member.
-template <class Isa, DType kType, size_t kMembers, size_t kTokens>
-METALKV_INLINE void scoreTokens(const PlaneView& keys, size_t first, Band& band,
-                                Prefetcher<Isa, kType, kTokens>& prefetcher) {
-  constexpr size_t kSlots = slotsOf(kMembers);
-  const size_t groupSize = isQuantized(kType) ? keys.groupSize : keys.dim;
-  const size_t groups = isQuantized(kType) ? groupsIn(keys.dim, groupSize) : 1;
-  const float* query = band.queries[keys.plane];
-  size_t at = keys.offset + band.head * keys.dim * bitsOf(kType) / 8;
-
-  Vec<Isa> dots[kTokens * kSlots] = {};
-  size_t group = band.head * groups;
-  do {
-    Decoder<Isa, kType> decode[kTokens];
+// Adds the products of `kSteps` vectors of each key, from value `start` on.
+template <class Isa, DType kType, size_t kMembers, size_t kTokens, size_t kSteps>
+METALKV_INLINE void multiplyKeys(const std::byte* const* keys, const float* queries, size_t start,
+                                 Vec<Isa>* dots, Lines& ahead) {
+  METALKV_UNROLL
+  for (size_t step = 0; step < kSteps; step++) {
+    ahead.keepUp(step, kTokens * Isa::kLanes * bytesOf(kType));
+    const size_t d = start + step * Isa::kLanes;
+    Vec<Isa> key[kTokens];
     METALKV_UNROLL
     for (size_t t = 0; t < kTokens; t++) {
-      decode[t].enter(keys.affines, (first + t) * keys.affineStride + group);
+      key[t] = loadFloats<Isa, kType>(keys[t] + d * bytesOf(kType));
     }
-
-    const float* const groupEnd = query + groupSize * kMembers;
-    do {
-      prefetcher.step();
-      Vec<Isa> members[kMembers];
-      METALKV_UNROLL
-      for (size_t r = 0; r < kMembers; r++) {
-        members[r] = Isa::inRegister(load<Isa>(query + r * Isa::kLanes));
-      }
+    METALKV_UNROLL
+    for (size_t r = 0; r < kMembers; r++) {
+      const Vec<Isa> query = Isa::inRegister(load<Isa>(queries + d * kMembers + r * Isa::kLanes));
       METALKV_UNROLL
       for (size_t t = 0; t < kTokens; t++) {
-        const Vec<Isa> key = decode[t](keys.tokens[first + t] + at);
-        METALKV_UNROLL
-        for (size_t r = 0; r < kMembers; r++) {
-          Vec<Isa>& dot = dots[t * kSlots + r];
-          dot = Isa::mulAdd(key, members[r], dot);
-        }
+        Vec<Isa>& dot = dots[t * slotsOf(kMembers) + r];
+        dot = Isa::mulAdd(key[t], query, dot);
       }
-      query += kMembers * Isa::kLanes;
-      at += Decoder<Isa, kType>::kBytes;
-    } while (query < groupEnd);
-  } while (++group < (band.head + 1) * groups);
-  Isa::storeSums(&band.scores[keys.plane][(keys.first + first) * kSlots], dots);
+    }
+  }
 }
 
 template <class Isa, DType kType, size_t kMembers>
-void scoreBands(const PlaneView& view, std::span<Band> bands) {
-  constexpr size_t kTokens =
-      std::min<size_t>(kScoreTokens, Isa::kRegisters / 2 / slotsOf(kMembers));
-  const PlaneView keys = view;  // a copy, which no store can alias
-  Prefetcher<Isa, kType, kTokens> prefetcher(keys, bands.size(), 0);
+void scoreFloats(const PlaneView& view, std::span<Band> bands) {
+  // One register for each token and member, and a quarter of them left for the operands.
+  constexpr size_t kSlots = slotsOf(kMembers);
+  constexpr size_t kTokens = std::min<size_t>(4, Isa::kRegisters * 3 / 4 / kSlots);
+  constexpr size_t kSteps = 4;
+  const size_t dim = view.dim;
+  const size_t share = divideUp(view.aheadBytes, bands.size() * divideUp(view.count, kTokens));
   for (Band& band : bands) {
-    for (size_t first = 0; first < keys.count; first += kTokens) {
-      scoreTokens<Isa, kType, kMembers>(keys, first, band, prefetcher);
+    const float* queries = band.queries[view.plane];
+    const size_t offset = view.offset + band.head * dim * bytesOf(kType);
+    float* scores = &band.scores[view.plane][view.first * kSlots];
+    for (size_t first = 0; first < view.count; first += kTokens) {
+      Lines ahead = view.ahead->take(share);
+      const std::byte* keys[kTokens];
+      METALKV_UNROLL
+      for (size_t t = 0; t < kTokens; t++) keys[t] = view.tokens[first + t] + offset;
+
+      Vec<Isa> dots[kTokens * kSlots] = {};
+      size_t d = 0;
+      for (; d + kSteps * Isa::kLanes <= dim; d += kSteps * Isa::kLanes) {
+        multiplyKeys<Isa, kType, kMembers, kTokens, kSteps>(keys, queries, d, dots, ahead);
+      }
+      for (; d < dim; d += Isa::kLanes) {
+        multiplyKeys<Isa, kType, kMembers, kTokens, 1>(keys, queries, d, dots, ahead);
+      }
+      ahead.prefetchRest();
+      Isa::storeSums(scores + first * kSlots, dots);
     }
   }
 }
 
-// Adds to `kWidth` vectors of each member's sums, from value `start` on. They lie in one group.
-template <class Isa, DType kType, size_t kMembers, size_t kWidth>
-METALKV_INLINE void gatherStrip(const PlaneView& values, size_t start, Band& band,
-                                Prefetcher<Isa, kType, kWidth>& prefetcher) {
-  const size_t index = band.head * values.dim + start;
-  const size_t offset = values.offset + index * bitsOf(kType) / 8;
-  const size_t group = isQuantized(kType) ? groupsIn(index, values.groupSize) : 0;
-  const float* weights = &band.scores[0][values.first * slotsOf(kMembers)];
-  float* sums = band.sums + start * kMembers;
-
-  Vec<Isa> strip[kWidth * kMembers];
+// Adds `kWidth` vectors of each of `kTokens` tokens, weighted, to a strip of the sums.
+template <class Isa, DType kType, size_t kMembers, size_t kWidth, size_t kTokens>
+METALKV_INLINE void addValues(const std::byte* const* tokens, size_t offset, const float* weights,
+                              Vec<Isa>* strip, Lines& ahead) {
+  constexpr size_t kBytes = Isa::kLanes * bytesOf(kType);
   METALKV_UNROLL
-  for (size_t i = 0; i < kWidth * kMembers; i++) strip[i] = vectorAt<Isa>(sums + i * Isa::kLanes);
-
-  size_t t = 0;
-  do {
-    prefetcher.step();
-    const std::byte* source = values.tokens[t] + offset;
-    Decoder<Isa, kType> decode;
-    decode.enter(values.affines, t * values.affineStride + group);
+  for (size_t t = 0; t < kTokens; t++) {
+    ahead.keepUp(t, kWidth * kBytes);
     METALKV_UNROLL
     for (size_t w = 0; w < kWidth; w++) {
-      const Vec<Isa> value = decode(source + w * decode.kBytes);
+      const Vec<Isa> value = loadFloats<Isa, kType>(tokens[t] + offset + w * kBytes);
       METALKV_UNROLL
       for (size_t r = 0; r < kMembers; r++) {
         Vec<Isa>& sum = strip[w * kMembers + r];
         sum = Isa::mulAdd(value, splat<Isa>(weights[t * slotsOf(kMembers) + r]), sum);
       }
     }
-  } while (++t < values.count);
-
-  METALKV_UNROLL
-  for (size_t i = 0; i < kWidth * kMembers; i++) vectorAt<Isa>(sums + i * Isa::kLanes) = strip[i];
+  }
 }
 
-// Covers each head from value `start` with the widest strips that fit.
+// Covers each head from value `start` with the widest strips that fit. A strip is `kWidth` vectors
+// of each member's sums, which stay in registers while the tokens pass.
 template <class Isa, DType kType, size_t kMembers, size_t kWidth>
-METALKV_INLINE void gatherStrips(const PlaneView& values, size_t start, std::span<Band> bands) {
+METALKV_INLINE void gatherStrips(const PlaneView& view, size_t start, std::span<Band> bands,
+                                 size_t sharePerVector) {
+  constexpr size_t kSlots = slotsOf(kMembers);
   constexpr size_t kValues = kWidth * Isa::kLanes;
-  const bool fitsGroup = !isQuantized(kType) || kValues <= values.groupSize;
-  const size_t end = fitsGroup ? values.dim / kValues * kValues : 0;
-  if (start < end) {
-    Prefetcher<Isa, kType, kWidth> prefetcher(values, bands.size(), start);
-    for (Band& band : bands) {
-      for (size_t at = start; at < end; at += kValues) {
-        gatherStrip<Isa, kType, kMembers>(values, at, band, prefetcher);
+  constexpr size_t kTokens = 2;
+  const size_t end = view.dim / kValues * kValues;
+  const std::byte* const* tokens = view.tokens;
+  const size_t count = view.count;
+  for (Band& band : bands) {
+    const float* weights = &band.scores[0][view.first * kSlots];
+    for (size_t d = start; d < end; d += kValues) {
+      Lines ahead = view.ahead->take(sharePerVector * kWidth);
+      const size_t offset = view.offset + (band.head * view.dim + d) * bytesOf(kType);
+      float* sums = band.sums + d * kMembers;
+      Vec<Isa> strip[kWidth * kMembers];
+      METALKV_UNROLL
+      for (size_t i = 0; i < kWidth * kMembers; i++) {
+        strip[i] = vectorAt<Isa>(sums + i * Isa::kLanes);
       }
+      size_t t = 0;
+      for (; t + kTokens <= count; t += kTokens) {
+        addValues<Isa, kType, kMembers, kWidth, kTokens>(tokens + t, offset, weights + t * kSlots,
+                                                         strip, ahead);
+      }
+      if (t < count) {
+        addValues<Isa, kType, kMembers, kWidth, 1>(tokens + t, offset, weights + t * kSlots, strip,
+                                                   ahead);
+      }
+      METALKV_UNROLL
+      for (size_t i = 0; i < kWidth * kMembers; i++) {
+        vectorAt<Isa>(sums + i * Isa::kLanes) = strip[i];
+      }
+      ahead.prefetchRest();
     }
   }
-  if constexpr (kValues > (isQuantized(kType) ? 32 : Isa::kLanes)) {
-    gatherStrips<Isa, kType, kMembers, kWidth / 2>(values, end, bands);
+  if constexpr (kWidth > 1) {
+    if (end < view.dim) {
+      gatherStrips<Isa, kType, kMembers, kWidth / 2>(view, end, bands, sharePerVector);
+    }
   }
 }
 
 template <class Isa, DType kType, size_t kMembers>
-void gatherBands(const PlaneView& view, std::span<Band> bands) {
+void gatherFloats(const PlaneView& view, std::span<Band> bands) {
   constexpr size_t kWidth = std::min<size_t>(8, Isa::kRegisters / 2 / slotsOf(kMembers));
-  const PlaneView values = view;  // a copy, which no store can alias
-  gatherStrips<Isa, kType, kMembers, kWidth>(values, 0, bands);
+  gatherStrips<Isa, kType, kMembers, kWidth>(
+      view, 0, bands, divideUp(view.aheadBytes * Isa::kLanes, bands.size() * view.dim));
 }
 
 // Moves each member's base up to its highest score.
-template <class Isa>
-void raiseBase(Band& band, size_t members, Vec<Isa> peaks, size_t dim) {
-  const size_t slots = slotsOf(members);
-  const Vec<Isa> base = load<Isa>(band.base.data());
-  for (size_t slot = 0; slot < slots; slot++) {
-    float peak = base[slot];
-    for (size_t lane = slot; lane < Isa::kLanes; lane += slots) {
-      peak = peaks[lane] > peak ? peaks[lane] : peak;
-    }
-    for (size_t lane = slot; lane < Isa::kLanes; lane += slots) band.base[lane] = peak;
-  }
-  const Vec<Isa> decay = powerOfTwo<Isa>(base - load<Isa>(band.base.data()));
+template <class Isa, size_t kMembers>
+void raiseBase(Band& band, Vec<Isa> peaks, size_t dim) {
+  Vec<Isa>& base = vectorAt<Isa>(band.base.data());
+  const Vec<Isa> raised = fold<Isa, Fold::Max, slotsOf(kMembers)>(peaks > base ? peaks : base);
+  const Vec<Isa> decay = powerOfTwo<Isa>(base - raised);
+  base = raised;
   vectorAt<Isa>(band.total.data()) *= decay;
-  for (size_t member = 0; member < members; member++) {
+  for (size_t member = 0; member < kMembers; member++) {
     for (size_t d = 0; d < dim; d += Isa::kLanes) {
-      vectorAt<Isa>(band.sums + d * members + member * Isa::kLanes) *= decay[member];
+      vectorAt<Isa>(band.sums + d * kMembers + member * Isa::kLanes) *= decay[member];
     }
   }
 }
@@ -180,7 +161,7 @@ void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
     Vec<Isa> peaks = splat<Isa>(-kInfinity);
     for (size_t i = 0; i < count; i += Isa::kLanes) peaks = Isa::max(load<Isa>(scores + i), peaks);
     if (Isa::largest(peaks - load<Isa>(band.base.data())) > kHeadroom) {
-      raiseBase<Isa>(band, kMembers, peaks, dim);
+      raiseBase<Isa, kMembers>(band, peaks, dim);
     }
 
     const Vec<Isa> base = load<Isa>(band.base.data());

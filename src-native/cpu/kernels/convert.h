@@ -40,9 +40,7 @@ void widen(std::span<const std::byte* const> tokens, size_t offset, size_t count
 template <class Isa>
 METALKV_INLINE Vec<Isa> loadCleaned(const float* source, float limit) {
   const Vec<Isa> raw = load<Isa>(source);
-  const auto magnitude =
-      reinterpret_cast<Vec<Isa>>(reinterpret_cast<typename Isa::Bits>(raw) & 0x7fffffff);
-  const Vec<Isa> kept = magnitude >= kQuantizeFloor ? raw : Vec<Isa>{};
+  const Vec<Isa> kept = magnitudeOf<Isa>(raw) >= kQuantizeFloor ? raw : Vec<Isa>{};
   return Isa::max(splat<Isa>(-limit), Isa::min(splat<Isa>(limit), kept));
 }
 
@@ -91,13 +89,14 @@ void quantize(const Format& format, const float* values, uint32_t count, std::by
 template <class Isa, DType kType>
 void decodeGroups(const std::byte* codes, const Affine* affines, uint32_t groups,
                   uint32_t groupSize, float* values) {
-  Decoder<Isa, kType> decode;
   for (uint32_t group = 0; group < groups; group++) {
-    decode.enter(affines, group);
+    const Vec<Isa> scale = splat<Isa>(affines[group].scale);
+    const Vec<Isa> bias = splat<Isa>(affines[group].bias);
     for (uint32_t i = 0; i < groupSize; i += Isa::kLanes) {
-      store<Isa>(values, decode(codes));
+      store<Isa>(values, kType == DType::Q8 ? Isa::decodeQ8(codes, scale, bias)
+                                            : Isa::decodeQ4(codes, scale, bias));
       values += Isa::kLanes;
-      codes += decode.kBytes;
+      codes += Isa::kLanes * bitsOf(kType) / 8;
     }
   }
 }

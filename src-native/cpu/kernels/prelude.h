@@ -15,8 +15,3 @@
 
 #include "cpu/kernels.h"
 #include "cpu/scalar.h"
-
-// Arrays of vectors stay in registers only if every loop over them is unrolled and every call
-// that takes them is inlined.
-#define METALKV_UNROLL _Pragma("GCC unroll 32")
-#define METALKV_INLINE inline __attribute__((always_inline))

@@ -6,12 +6,6 @@
 
 namespace metalkv::cpu {
 
-// Lane i takes the value of lane i ^ kApart.
-template <class Isa, size_t kApart, size_t... kLane>
-METALKV_INLINE Vec<Isa> partnersOf(Vec<Isa> v, std::index_sequence<kLane...>) {
-  return Vec<Isa>{v[kLane ^ kApart]...};
-}
-
 // The butterflies of lanes that are kApart apart, and then of all that are further apart.
 template <class Isa, size_t kApart, size_t... kLane>
 METALKV_INLINE Vec<Isa> butterfliesWithin(Vec<Isa> v, std::index_sequence<kLane...> lanes) {
@@ -19,7 +13,7 @@ METALKV_INLINE Vec<Isa> butterfliesWithin(Vec<Isa> v, std::index_sequence<kLane.
     return v;
   } else {
     const Vec<Isa> signs = {((kLane & kApart) == 0 ? 1.0F : -1.0F)...};
-    const Vec<Isa> mixed = Isa::mulAdd(v, signs, partnersOf<Isa, kApart>(v, lanes));
+    const Vec<Isa> mixed = Isa::mulAdd(v, signs, rearrange<Isa, 1, kApart>(v, lanes));
     return butterfliesWithin<Isa, 2 * kApart>(mixed, lanes);
   }
 }
@@ -76,11 +70,6 @@ void cleanValues(float* values, size_t count, float limit) {
   }
 }
 
-template <class Isa>
-METALKV_INLINE Vec<Isa> magnitudeOf(Vec<Isa> v) {
-  return reinterpret_cast<Vec<Isa>>(reinterpret_cast<typename Isa::Bits>(v) & 0x7fffffff);
-}
-
 // own * cosine + partner * sine. A tiny product counts as +0, so no sum is subnormal. Processors
 // disagree on the bits of a NaN, so it is replaced by the one that all have.
 template <class Isa>
@@ -99,7 +88,7 @@ METALKV_INLINE void turnVector(std::byte* firsts, std::byte* seconds, Vec<Isa> c
                                Vec<Isa> sine) {
   const Vec<Isa> own = loadFloats<Isa, kType>(firsts);
   const Vec<Isa> partner = kInterleaved
-                               ? partnersOf<Isa, 1>(own, std::make_index_sequence<Isa::kLanes>())
+                               ? rearrange<Isa, 1, 1>(own, std::make_index_sequence<Isa::kLanes>())
                                : loadFloats<Isa, kType>(seconds);
   storeFloats<Isa, kType>(firsts, turned<Isa>(own, cosine, partner, sine));
   if (!kInterleaved) storeFloats<Isa, kType>(seconds, turned<Isa>(partner, cosine, own, -sine));

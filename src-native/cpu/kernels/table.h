@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/band.h"
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/integer-band.h"
 #include "cpu/kernels/rotate.h"
 #include "cpu/kernels/tile.h"
 
@@ -10,12 +11,13 @@ namespace metalkv::cpu {
 
 template <class Isa, size_t kMembers>
 constexpr BandKernels kBandKernels = {
-    .score = {scoreBands<Isa, DType::F32, kMembers>, scoreBands<Isa, DType::F16, kMembers>,
-              scoreBands<Isa, DType::BF16, kMembers>, nullptr, scoreBands<Isa, DType::Q8, kMembers>,
-              scoreBands<Isa, DType::Q4, kMembers>},
-    .gather = {gatherBands<Isa, DType::F32, kMembers>, gatherBands<Isa, DType::F16, kMembers>,
-               gatherBands<Isa, DType::BF16, kMembers>, nullptr,
-               gatherBands<Isa, DType::Q8, kMembers>, gatherBands<Isa, DType::Q4, kMembers>},
+    .score = {scoreFloats<Isa, DType::F32, kMembers>, scoreFloats<Isa, DType::F16, kMembers>,
+              scoreFloats<Isa, DType::BF16, kMembers>, nullptr,
+              scoreCodes<Isa, DType::Q8, kMembers>, scoreCodes<Isa, DType::Q4, kMembers>},
+    .gather = {gatherFloats<Isa, DType::F32, kMembers>, gatherFloats<Isa, DType::F16, kMembers>,
+               gatherFloats<Isa, DType::BF16, kMembers>, nullptr,
+               gatherCodes<Isa, DType::Q8, kMembers>, gatherCodes<Isa, DType::Q4, kMembers>},
+    .round = roundQueries<Isa, kMembers>,
     .weigh = weighBands<Isa, kMembers>,
 };
 

@@ -155,7 +155,7 @@ void weighTile(float* scores, uint32_t tokens, TileSoftmax& softmax) {
 template <class Isa>
 void addRectified(const float* scores, uint32_t tokens, const float* weights, uint32_t members,
                   float* totals) {
-  constexpr size_t kTokens = kScoreTokens;
+  constexpr size_t kTokens = kRectifyTokens;
   typename Isa::Ints lane = {};
   for (size_t i = 0; i < Isa::kLanes; i++) lane[i] = static_cast<int32_t>(i);
 

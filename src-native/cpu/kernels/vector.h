@@ -64,33 +64,34 @@ METALKV_INLINE void storeFloats(std::byte* target, Vec<Isa> vector) {
   }
 }
 
-// Reads values of any dtype. One decoder serves one quantized group.
-template <class Isa, DType kType>
-class Decoder {
- public:
-  static constexpr uint32_t kBytes = Isa::kLanes * bitsOf(kType) / 8;  // behind one vector
+template <class Isa>
+METALKV_INLINE Vec<Isa> magnitudeOf(Vec<Isa> v) {
+  return reinterpret_cast<Vec<Isa>>(reinterpret_cast<typename Isa::Bits>(v) & 0x7fffffff);
+}
 
-  METALKV_INLINE void enter(const Affine* affines, size_t index) {
-    if constexpr (isQuantized(kType)) {
-      scale_ = splat<Isa>(affines[index].scale);
-      bias_ = splat<Isa>(affines[index].bias);
-    }
+// Lane i of the result is lane (i / kRepeats) ^ kFlip of `v`.
+template <class Isa, size_t kRepeats, size_t kFlip, size_t... kLane>
+METALKV_INLINE Vec<Isa> rearrange(Vec<Isa> v, std::index_sequence<kLane...> /*lanes*/) {
+  return Vec<Isa>{v[(kLane / kRepeats) ^ kFlip]...};
+}
+
+// Each of the first floats, `kRepeats` times over. A whole vector must be readable.
+template <class Isa, size_t kRepeats>
+METALKV_INLINE Vec<Isa> loadRepeated(const float* source) {
+  return rearrange<Isa, kRepeats, 0>(load<Isa>(source), std::make_index_sequence<Isa::kLanes>());
+}
+
+enum class Fold : uint8_t { Sum, Max };
+
+// Gives each lane the sum or the maximum of all lanes that are a multiple of `kPeriod` from it.
+template <class Isa, Fold kFold, size_t kPeriod>
+METALKV_INLINE Vec<Isa> fold(Vec<Isa> v) {
+  if constexpr (kPeriod < Isa::kLanes) {
+    const Vec<Isa> other = rearrange<Isa, 1, kPeriod>(v, std::make_index_sequence<Isa::kLanes>());
+    return fold<Isa, kFold, kPeriod * 2>(kFold == Fold::Sum ? v + other : Isa::max(v, other));
   }
-
-  METALKV_INLINE Vec<Isa> operator()(const std::byte* source) const {
-    if constexpr (kType == DType::Q8) {
-      return Isa::decodeQ8(source, scale_, bias_);
-    } else if constexpr (kType == DType::Q4) {
-      return Isa::decodeQ4(source, scale_, bias_);
-    } else {
-      return loadFloats<Isa, kType>(source);
-    }
-  }
-
- private:
-  Vec<Isa> scale_;
-  Vec<Isa> bias_;
-};
+  return v;
+}
 
 // 2^x = power * (1 + excess), where the power of two is the nearest one.
 template <class Isa>
