@@ -1,11 +1,12 @@
 // Time to first token in node-llama-cpp, with and without `metal-kv/node-llama-cpp`.
 
 import { execFileSync } from 'node:child_process';
-import { existsSync, mkdtempSync, readdirSync, rmSync, statSync } from 'node:fs';
+import { copyFileSync, existsSync, mkdtempSync, readdirSync, rmSync, statSync } from 'node:fs';
 import { availableParallelism, tmpdir } from 'node:os';
 import { join } from 'node:path';
 
-import { type Device, DiskStore, openDevice, PrefixCache } from 'metal-kv';
+import { type Device, DiskStore, type KVCache, openDevice, PrefixCache } from 'metal-kv';
+import { exportLlamaState, importLlamaState } from 'metal-kv/llama';
 import { type SequenceOptions, withPrefixCache } from 'metal-kv/node-llama-cpp';
 
 import { importNodeLlamaCpp, isInstalled, smolLm2Path } from '../scripts/peers/node-llama-cpp';
@@ -25,9 +26,7 @@ const SYSTEM_TOKENS = 1024;
 const QUESTION_TOKENS = 32;
 const MAX_BYTES = 2 ** 30;
 const CHATS = 100;
-const HIT_ROUNDS = 11;
-const MISS_ROUNDS = 5;
-const RESTARTS = 5;
+const MISS_ROUNDS = 3;
 /** What a store keeps together, and the f16 keys and values of a token in SmolLM2's 30 layers. */
 const CHUNK_TOKENS = 64;
 const TOKEN_BYTES = 30 * 2 * 3 * 64 * 2;
@@ -57,23 +56,41 @@ interface Peer {
 const tokensFrom = (first: number, length: number): number[] =>
   Array.from({ length }, (_, i) => 100 + ((first + i * 31) % 40_000));
 
-const SYSTEM = tokensFrom(0, SYSTEM_TOKENS);
+/** How the engine is set up, how long the system prompt is, and how often a hit is timed. */
+interface Setting {
+  threads: number;
+  known: number;
+  rounds: number;
+  restarts: number;
+}
+
+const USUAL = { known: SYSTEM_TOKENS, rounds: 11, restarts: 5 };
+const TENFOLD = { known: 10 * SYSTEM_TOKENS, rounds: 3, restarts: 3 };
+
+/** The engine's own file of the system prompt. */
+const stateIn = (folder: string): string => join(folder, 'system.state');
 
 /** The model, and a supply of questions that no cache has seen. */
 class Asker {
+  readonly system: number[];
+
   private constructor(
     private readonly peer: Peer,
     private readonly context: Context,
+    readonly setting: Setting,
     private question: number,
-  ) {}
+  ) {
+    this.system = tokensFrom(0, setting.known);
+  }
 
-  static async load(threads: number, firstQuestion: number): Promise<Asker> {
+  static async load(setting: Setting, firstQuestion = 0): Promise<Asker> {
+    const { threads, known } = setting;
     const peer = (await importNodeLlamaCpp()) as Peer;
     const gpu = process.platform === 'darwin' ? 'auto' : false;
     const llama = await peer.getLlama({ gpu, build: 'never', logLevel: 'error' });
     const model = await llama.loadModel({ modelPath: MODEL });
-    const context = await model.createContext({ contextSize: 2 * SYSTEM_TOKENS, threads });
-    return new Asker(peer, context, firstQuestion);
+    const context = await model.createContext({ contextSize: known + SYSTEM_TOKENS, threads });
+    return new Asker(peer, context, setting, firstQuestion);
   }
 
   plain(): Sequence {
@@ -86,7 +103,7 @@ class Asker {
 
   /** The seconds until the first token of an answer. Throws unless `reused` tokens were skipped. */
   async ask(contextSequence: Sequence, reused: number): Promise<number> {
-    const prompt = [...SYSTEM, ...tokensFrom(++this.question, QUESTION_TOKENS)];
+    const prompt = [...this.system, ...tokensFrom(++this.question, QUESTION_TOKENS)];
     const { length } = prompt;
     const completion = new this.peer.LlamaCompletion({ contextSequence });
     const before = contextSequence.tokenMeter.usedInputTokens;
@@ -100,7 +117,7 @@ class Asker {
   /** In a new sequence. What it stores is written before the next measurement begins. */
   async askCached(prefixes: PrefixCache): Promise<number> {
     await using sequence = await this.cached(prefixes);
-    const time = await this.ask(sequence, SYSTEM_TOKENS);
+    const time = await this.ask(sequence, this.system.length);
     await prefixes.flush();
     return time;
   }
@@ -113,18 +130,40 @@ class Asker {
   /** In a sequence that loads the engine's own file of the system prompt. */
   async askLoaded(folder: string): Promise<{ load: number; answer: number }> {
     await using sequence = this.plain();
-    const path = join(folder, 'system.state');
+    const path = stateIn(folder);
     const load = await seconds(() => sequence.loadStateFromFile(path, { acceptRisk: true }));
-    return { load, answer: await this.ask(sequence, SYSTEM_TOKENS) };
+    return { load, answer: await this.ask(sequence, this.system.length) };
   }
 
-  /** Computes the system prompt once, for `prefixes` and for `askLoaded`. */
+  /** Computes the system prompt once, and leaves its state in `folder`. */
+  async prefill(folder: string): Promise<void> {
+    await using sequence = this.plain();
+    await sequence.evaluateWithoutGeneratingNewTokens(this.system);
+    await sequence.saveStateToFile(stateIn(folder));
+  }
+
+  /** Gives `prefixes` the system prompt. Loading the state in `folder` stands in for its prefill. */
   async prepare(prefixes: PrefixCache, folder: string): Promise<void> {
-    await using sequence = await this.cached(prefixes);
-    await sequence.evaluateWithoutGeneratingNewTokens(SYSTEM);
-    await sequence.saveStateToFile(join(folder, 'system.state'));
+    // The first sequence of a context with a cache has to compute, since that one is probed.
+    await (await this.cached(prefixes))[Symbol.asyncDispose]();
+    await using sequence = this.plain();
+    const load = sequence.loadStateFromFile.bind(sequence);
+    sequence.evaluateWithoutGeneratingNewTokens = () => load(stateIn(folder), { acceptRisk: true });
+    await withPrefixCache(sequence, prefixes);
+    await sequence.evaluateWithoutGeneratingNewTokens(this.system);
     await prefixes.flush();
   }
+}
+
+/** Repeats a state until it has `tokens`. Their prefill would take minutes, and gain no other times. */
+async function stretchState(from: string, to: string, tokens: number[]): Promise<void> {
+  using device = openDevice();
+  const { cache } = await importLlamaState(device, from, { model: MODEL });
+  for (const layer of cache.layers as KVCache[]) {
+    using part = layer.fetch();
+    while (layer.offset < tokens.length) layer.append(part.keys, part.values);
+  }
+  await exportLlamaState(cache, to, { model: MODEL, tokens, like: from });
 }
 
 function prefixesOn(device: Device, folder: string): PrefixCache {
@@ -144,8 +183,8 @@ interface Restart {
 }
 
 /** In a new process, prints the times of its first request, and of one that holds the prefix. */
-async function restart(folder: string, threads: string, question: string): Promise<void> {
-  const asker = await Asker.load(Number(threads), Number(question));
+async function restart(folder: string, setting: string, question: string): Promise<void> {
+  const asker = await Asker.load(JSON.parse(setting) as Setting, Number(question));
   using device = openDevice();
   using prefixes = prefixesOn(device, folder);
   const setUp = await seconds(async () => (await asker.cached(prefixes))[Symbol.asyncDispose]());
@@ -154,9 +193,10 @@ async function restart(folder: string, threads: string, question: string): Promi
   console.log(JSON.stringify({ setUp, hit, held } satisfies Restart));
 }
 
-function restarts(folder: string, threads: number): Restart {
-  const runs = Array.from({ length: RESTARTS }, (_, i) => {
-    const args = [...process.execArgv, __filename, folder, threads, 1000 + 10 * i].map(String);
+function restarts(folder: string, setting: Setting): Restart {
+  const runs = Array.from({ length: setting.restarts }, (_, i) => {
+    const question = String(1000 + 10 * i);
+    const args = [...process.execArgv, __filename, folder, JSON.stringify(setting), question];
     return JSON.parse(execFileSync(process.execPath, args, { encoding: 'utf8' })) as Restart;
   });
   const of = (name: keyof Restart): number => median(runs.map((run) => run[name]));
@@ -168,7 +208,8 @@ const beside = (name: string, value: number) =>
 const HELD = 'a sequence that holds the prefix';
 
 /** More threads make the engine faster, and leave our work as it is. */
-async function* measureHits(asker: Asker, threads: number, folder: string) {
+async function* measureHits(asker: Asker, folder: string) {
+  const { threads, known, rounds } = asker.setting;
   using device = openDevice();
   using prefixes = prefixesOn(device, folder);
   await asker.prepare(prefixes, folder);
@@ -178,11 +219,12 @@ async function* measureHits(asker: Asker, threads: number, folder: string) {
       held: async () => (await asker.askLoaded(folder)).answer,
       loaded: () => asker.askLoaded(folder).then(({ load, answer }) => load + answer),
     },
-    { rounds: HIT_ROUNDS },
+    { rounds },
   );
-  const restarted = restarts(folder, threads);
+  const restarted = restarts(folder, asker.setting);
 
-  const work = `First token, ${threads === 1 ? '1 thread' : `${threads} threads`}`;
+  const after = known === SYSTEM_TOKENS ? '' : ` after ${known.toLocaleString('en-US')}`;
+  const work = `First token${after}, ${threads === 1 ? '1 thread' : `${threads} threads`}`;
   const memory = { work: `${work}, from memory`, ours: hits.memory };
   const disk = { work: `${work}, from disk in a new process`, ours: restarted.hit };
   const loaded = beside('loadStateFromFile', hits.loaded);
@@ -212,8 +254,7 @@ async function sampleMisses(asker: Asker, folder: string) {
     prefills.push((performance.now() - lookedUp) / 1000);
     additions.push((lookedUp - start) / 1000 + (await seconds(() => prefixes.flush())));
   }
-  const cold = await sample({ plain: () => asker.askCold() }, { rounds: 3, warmUp: 0 });
-  return { cold: cold.plain, prefill: median(prefills), added: median(additions) };
+  return { cold: await asker.askCold(), prefill: median(prefills), added: median(additions) };
 }
 
 async function measureDisk(asker: Asker, folder: string): Promise<Row> {
@@ -231,9 +272,19 @@ async function measureDisk(asker: Asker, folder: string): Promise<Row> {
   });
 }
 
-async function* measure(newFolder: () => string): AsyncIterable<Row> {
-  const single = await Asker.load(1, 0);
-  const { memory, disk, setUp } = yield* measureHits(single, 1, newFolder());
+async function* measure(root: string): AsyncIterable<Row> {
+  const threads = availableParallelism();
+  const parallel = await Asker.load({ ...USUAL, threads });
+  await parallel.prefill(root);
+  /** With an empty store, and the state of the system prompt. */
+  const newFolder = (): string => {
+    const folder = mkdtempSync(join(root, 'run-'));
+    copyFileSync(stateIn(root), stateIn(folder));
+    return folder;
+  };
+
+  const single = await Asker.load({ ...USUAL, threads: 1 });
+  const { memory, disk, setUp } = yield* measureHits(single, newFolder());
   const { cold, prefill, added } = await sampleMisses(single, newFolder());
   const besideCold = beside('a cold sequence', cold);
   yield speedRow({ ...memory, ...besideCold });
@@ -246,17 +297,21 @@ async function* measure(newFolder: () => string): AsyncIterable<Row> {
   });
   yield costRow({ work: 'The first withPrefixCache of a process', ours: setUp, ...besideCold });
 
-  const threads = availableParallelism();
-  const parallel = await Asker.load(threads, 0);
-  yield* measureHits(parallel, threads, newFolder());
+  yield* measureHits(parallel, newFolder());
   yield await measureDisk(parallel, newFolder());
+
+  const long = await Asker.load({ ...TENFOLD, threads });
+  const folder = newFolder();
+  await stretchState(stateIn(root), stateIn(folder), long.system);
+  yield* measureHits(long, folder);
 }
 
 export const suite: Suite = {
   title: 'node-llama-cpp',
   setting:
     `SmolLM2-135M in q8_0 under \`LlamaCompletion\`. A prompt is ` +
-    `${SYSTEM_TOKENS} known tokens and ${QUESTION_TOKENS} new ones, in a new sequence. Files are in the page cache.`,
+    `${SYSTEM_TOKENS} known tokens and ${QUESTION_TOKENS} new ones, in a new sequence. Files are in the page cache. ` +
+    'The state of ten times as many is that of those tokens, repeated.',
   async *run() {
     if (!isInstalled() || !existsSync(MODEL)) {
       const reason = 'not installed: run `node scripts/peers/node-llama-cpp.js q8_0`';
@@ -264,7 +319,7 @@ export const suite: Suite = {
     }
     const folder = mkdtempSync(join(tmpdir(), 'metal-kv-bench-'));
     try {
-      yield* measure(() => mkdtempSync(join(folder, 'run-')));
+      yield* measure(folder);
     } finally {
       rmSync(folder, { recursive: true, force: true });
     }

@@ -27,19 +27,20 @@ interface Load {
 }
 
 /** Tokens are made up, since neither engine's speed depends on what they say. */
-function loadOf(sharing: boolean): Load {
+function loadOf(sharing: boolean, chats = CHATS): Load {
   const promptOf = (chat: number) =>
     Array.from(
       { length: SYSTEM_TOKENS + QUESTION_TOKENS },
       (_, i) => 100 + i * 31 + (sharing && i < SYSTEM_TOKENS ? 0 : chat),
     );
   return {
-    prompts: Array.from({ length: CHATS }, (_, chat) => promptOf(chat)),
+    prompts: Array.from({ length: chats }, (_, chat) => promptOf(chat)),
     outputTokens: OUTPUT_TOKENS,
   };
 }
 
-const ONE_CHAT = { prompts: loadOf(false).prompts.slice(0, 1), outputTokens: 16 };
+/** Long enough to fill the peer's largest batch. */
+const ONE_CHAT = { prompts: [loadOf(false, 1).prompts[0].slice(0, 512)], outputTokens: 8 };
 
 /** Sends all prompts at once. Times are in seconds. */
 async function measure(fresh: Fresh, { prompts, outputTokens }: Load) {
@@ -116,8 +117,9 @@ async function bestPeer(model: NodeLlamaCpp.LlamaModel, threads: number) {
   return tried.reduce((best, next) => (next.rate > best.rate ? next : best));
 }
 
+const SHARED = loadOf(true);
 const LOADS = [
-  { name: 'One system prompt', load: loadOf(true), target: 4 },
+  { name: 'One system prompt', load: SHARED, target: 4 },
   { name: 'Unrelated prompts', load: loadOf(false), target: 1.5 },
 ];
 
@@ -132,6 +134,14 @@ async function* compare(): AsyncIterable<Row> {
   await measure(fresh, ONE_CHAT); // Warms up.
   const ours = [];
   for (const { load } of LOADS) ours.push(await measure(fresh, load));
+  // The peer would need a quarter of an hour for these.
+  yield speedRow({
+    work: `One system prompt, ${10 * CHATS} chats: output`,
+    unit: 'token/s',
+    ours: (await measure(fresh, loadOf(true, 10 * CHATS))).rate,
+    reference: { name: `${CHATS} chats`, value: ours[0].rate },
+    target: 1,
+  });
 
   const { getLlama } = (await peer.importNodeLlamaCpp()) as typeof NodeLlamaCpp;
   await using llama = await getLlama({ build: 'never', maxThreads: threads });
@@ -143,6 +153,8 @@ async function* compare(): AsyncIterable<Row> {
     const best = await bestPeer(model, threads);
     const beside = (value: number) => ({ name: `node-llama-cpp, ${weights}`, value });
     for (const [index, { name, load, target }] of LOADS.entries()) {
+      // Other weights than ours are for information, and one load shows what they change.
+      if (weights !== 'f32' && load === SHARED) continue;
       const theirs = await measure(best.fresh, load);
       yield speedRow({
         work: `${name}: output`,
