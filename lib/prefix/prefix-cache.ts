@@ -34,6 +34,8 @@ const MAX_BOUNDARIES = 65536;
 export const SHARE = Symbol('share');
 /** @internal */
 export const EXPECT = Symbol('expect');
+/** @internal */
+export const CHECKPOINTS = Symbol('checkpoints');
 
 /**
  * The state of earlier prompts, kept so that a new one prefills only what is new. It shares pages
@@ -170,26 +172,26 @@ export class PrefixCache extends Handle {
    */
   async checkpoints(cache: Cache, tokens: Tokens, options?: CheckpointOptions): Promise<number[]> {
     const request = this.#request(cache, tokens, options, ['signal', 'boundaries']);
-    const { schemes, prompt, limit, given } = request;
-    const { passage } = prompt;
+    const { prompt, given } = request;
     const boundaries = checkShortList(
       'boundaries',
       given.boundaries ?? [],
       MAX_BOUNDARIES,
-      (name, at) => check.index(name, at, passage.end + 1),
+      (name, at) => check.index(name, at, prompt.passage.end + 1),
     );
     const { offset } = cache;
-    const [scheme] = schemes.filter(({ reach }) => reach >= passage.end);
-    if (!scheme.needsCheckpoints) return passage.end > offset ? [passage.end] : [];
+    const positions = await this.#checkpoints(request, boundaries);
+    return positions.filter((at) => at > offset);
+  }
 
-    const { matched, reusable } = await this.#match(request);
-    const fitting = scheme.longestWithin(this.maxBytes, limit);
-    const last = this.#tier ? limit : fitting;
-    const wanted = [matched, ...boundaries, fitting, last].map((at) =>
-      passage.outsideMedia(Math.min(at, last)),
-    );
-    const known = Math.max(offset, reusable);
-    return [...new Set(wanted)].filter((at) => at > known).sort((a, b) => a - b);
+  /** @internal `checkpoints`, for an adapter that has made the look-up already. */
+  [CHECKPOINTS](
+    cache: Cache,
+    tokens: Tokens,
+    options: PromptOptions,
+    match: PrefixMatch,
+  ): Promise<number[]> {
+    return this.#checkpoints(this.#request(cache, tokens, options, []), [], match);
   }
 
   /**
@@ -241,12 +243,31 @@ export class PrefixCache extends Handle {
 
   async #match({ schemes, prompt, limit, signal }: Request): Promise<PrefixMatch> {
     const found = schemes.map((scheme) => this.#tree.match(scheme, prompt, limit));
-    found.push(...((await this.#tier?.match(schemes, prompt, limit, signal)) ?? []));
+    found.push(...((await this.#tier?.match(schemes, prompt, limit, found, signal)) ?? []));
     signal?.throwIfAborted();
     return {
       matched: Math.max(...found.map(({ matched }) => matched)),
       reusable: Math.max(...found.map(({ reusable }) => reusable)),
     };
+  }
+
+  async #checkpoints(
+    request: Request,
+    boundaries: readonly number[],
+    match?: PrefixMatch,
+  ): Promise<number[]> {
+    const { schemes, prompt, limit } = request;
+    const { passage } = prompt;
+    const [scheme] = schemes.filter(({ reach }) => reach >= passage.end);
+    if (!scheme.needsCheckpoints) return [passage.end];
+
+    const { matched, reusable } = match ?? (await this.#match(request));
+    const fitting = scheme.longestWithin(this.maxBytes, limit);
+    const last = this.#tier ? limit : fitting;
+    const wanted = [matched, ...boundaries, fitting, last].map((at) =>
+      passage.outsideMedia(Math.min(at, last)),
+    );
+    return [...new Set(wanted)].filter((at) => at > reusable).sort((a, b) => a - b);
   }
 
   #chainsOf({ schemes, prompt, limit }: Request): Chain[] {

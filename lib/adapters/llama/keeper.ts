@@ -26,14 +26,17 @@ function pays(gain: number, length: number): boolean {
 }
 
 /**
- * Where to interrupt the prefill of `length` tokens for a checkpoint: where it leaves the known
- * prompts, and at its end if much of it is new. Each delays the first token by one save.
+ * Those of the checkpoints for which it pays to interrupt a prefill, as each delays the first token
+ * by one save. One that another prompt has reached is worth more than one that nobody may ask for.
  */
-function checkpointsFor(length: number, { matched, reusable }: PrefixMatch): number[] {
-  const gain = matched - reusable;
-  const branch = gain >= LEAST_CHECKPOINT_GAIN && pays(gain, matched) ? [matched] : [];
-  const rest = length - (branch[0] ?? reusable);
-  return rest >= Math.max(LEAST_CHECKPOINT_GAIN, length / 8) ? [...branch, length] : branch;
+function worthSaving(checkpoints: number[], { matched, reusable }: PrefixMatch): number[] {
+  const kept: number[] = [];
+  for (const at of checkpoints) {
+    const gain = at - (kept.at(-1) ?? reusable);
+    const isWorth = at <= matched ? pays(gain, at) : gain >= at / 8;
+    if (isWorth && gain >= LEAST_CHECKPOINT_GAIN) kept.push(at);
+  }
+  return kept;
 }
 
 /** Held weakly, since the engine frees a sequence that its user has dropped. */
@@ -116,21 +119,26 @@ export class Keeper {
 
   async #restore(tokens: number[], held: number): Promise<void> {
     const { engine, shelf } = this;
-    const match = await this.#match(tokens, held);
-    if (shelf.needsCheckpoints) this.#checkpoints = checkpointsFor(tokens.length, match);
-    // An empty sequence asks in any case, so that a miss is counted.
-    if (held > 0 && !pays(match.reusable - held, match.reusable)) return;
+    const sharers = Keeper.all().filter((keeper) => keeper.shelf.isSameAs(shelf));
+    // Otherwise a look-up would decide nothing, and `take` makes its own.
+    if (held > 0 || shelf.needsCheckpoints || sharers.some((keeper) => keeper.#hasTokens)) {
+      const match = await this.#match(tokens, held, sharers);
+      if (shelf.needsCheckpoints) {
+        this.#checkpoints = worthSaving(await shelf.checkpoints(tokens, match), match);
+      }
+      // An empty sequence asks in any case, so that a miss is counted.
+      if (held > 0 && !pays(match.reusable - held, match.reusable)) return;
+    }
     using file = await shelf.take(tokens, held);
     if (!file) return;
     await engine.load(file);
     this.#stored = engine.sequence.contextTokens;
   }
 
-  /** What the shelf knows of `tokens`, once it has what other sequences could add to that. */
-  async #match(tokens: number[], held: number): Promise<PrefixMatch> {
-    const others = Keeper.all().filter((other) => other.shelf.isSameAs(this.shelf));
+  /** What the shelf knows of `tokens`, once it has what these sequences could add to that. */
+  async #match(tokens: number[], held: number, sharers: Keeper[]): Promise<PrefixMatch> {
     // Noted first, since an insert may end between the look-up and its answer.
-    const inserts = others.flatMap((other) =>
+    const inserts = sharers.flatMap((other) =>
       other.#inserting
         ? { done: other.#inserting, length: commonLength(other.#stored, tokens) }
         : [],
@@ -140,7 +148,7 @@ export class Keeper {
       .filter(({ length }) => pays(length - Math.max(held, match.reusable), length))
       .map(({ done }) => done);
 
-    const [lender] = others
+    const [lender] = sharers
       .map((other) => ({ other, lent: other.#lendableTokens() }))
       .map(({ other, lent }) => ({ other, lent, length: commonLength(lent, tokens) }))
       .filter(({ lent, length }) => pays(length - Math.max(held, match.matched), lent.length))
@@ -152,6 +160,12 @@ export class Keeper {
     if (awaited.length === 0) return match;
     await Promise.all(awaited);
     return this.shelf.match(tokens);
+  }
+
+  /** Whether it holds a state, or has one on its way to the shelf. */
+  get #hasTokens(): boolean {
+    const isInserting = this.#inserting !== undefined && this.#stored.length > 0;
+    return isInserting || this.engine.storableTokens.length > 0;
   }
 
   /** None during a step with a token predictor, which may be the very one that asks for them. */

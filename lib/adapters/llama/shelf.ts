@@ -1,4 +1,4 @@
-import { EXPECT, type PrefixCache, SHARE } from '../../prefix/prefix-cache';
+import { CHECKPOINTS, EXPECT, type PrefixCache, SHARE } from '../../prefix/prefix-cache';
 import type { PrefixMatch, PromptOptions } from '../../prefix/prompt';
 import type { Profile } from './profile';
 import { StateCache } from './state-cache';
@@ -36,6 +36,18 @@ export class Shelf {
     using cache = this.#newCache();
     const match = await this.prefixes.match(cache.model, asPrompt(tokens), this.#options);
     return { ...match, matched: Math.min(match.matched, tokens.length) };
+  }
+
+  /** Where a prefill of `tokens` would best be saved, if saving cost nothing. */
+  async checkpoints(tokens: number[], match: PrefixMatch): Promise<number[]> {
+    using cache = this.#newCache();
+    const ends = await this.prefixes[CHECKPOINTS](
+      cache.model,
+      asPrompt(tokens),
+      this.#options,
+      match,
+    );
+    return ends.map((end) => Math.min(end, tokens.length));
   }
 
   /** The state of the longest known prefix, if it has more than `least` tokens. */

@@ -5,7 +5,7 @@ import { LayerCache } from '../../caches/layer-cache';
 import { ModelCache } from '../../caches/model-cache';
 import type { Device } from '../../device/device';
 import { Plane } from '../../device/dtype';
-import { type Rows, SIDES } from '../../formats/llama/layout';
+import { type Rows, SIDES, type StateLayout } from '../../formats/llama/layout';
 import type { StateReader } from '../../formats/llama/state-reader';
 import { PARCEL_BYTES, writeStateFile } from '../../formats/llama/state-writer';
 import { pagedSpec } from '../../models/description';
@@ -18,6 +18,7 @@ import {
   WindowRetention,
 } from '../../sequence/retention';
 import {
+  bytesOfRange,
   download,
   type Parcel,
   parcelsOf,
@@ -32,6 +33,36 @@ import type { StateFile } from './state-file';
 /** Recurrent state can take hundreds of megabytes, so it is cut into layers of this size. */
 const TAIL_PIECE_BYTES = 2 ** 20;
 
+/** The most bytes of a token in one layer, unless a single row has more: pages of about 1 MiB. */
+const LAYER_TOKEN_BYTES = 2 ** 15;
+
+/** The keys or the values of one of the engine's layers. */
+interface Source extends Pick<Rows, 'cache' | 'side' | 'layer'> {
+  readonly rowBytes: number;
+}
+
+/**
+ * The planes of each of our layers. One has those of many of the engine's, since the work of storing
+ * and restoring follows the number of pages more than their size.
+ */
+function groupSources({ caches }: StateLayout): Source[][] {
+  const groups: Source[][] = [];
+  caches.forEach((formats, cache) => {
+    let room = 0;
+    for (const side of SIDES) {
+      formats[side].forEach(({ rowBytes }, layer) => {
+        if (rowBytes > room) {
+          groups.push([]);
+          room = LAYER_TOKEN_BYTES;
+        }
+        groups[groups.length - 1].push({ cache, side, layer, rowBytes });
+        room -= rowBytes;
+      });
+    }
+  });
+  return groups;
+}
+
 /** A layer of bytes that nothing computes with. Every ggml row is a whole number of 16-bit words. */
 class OpaqueCache extends LayerCache {
   constructor(device: Device, retention: Retention, sizes: number[]) {
@@ -44,12 +75,13 @@ class OpaqueCache extends LayerCache {
   }
 }
 
-/** Its layers are the state's layers of attention, cache after cache, and then its tail's pieces. */
+/** Its layers hold the state's keys and values, cache after cache, and then its tail's pieces. */
 export class StateCache {
   readonly model: ModelCache;
   /** Of each of the state's caches. */
   readonly #retentions: Retention[];
-  readonly #attention: Pick<Rows, 'cache' | 'layer'>[];
+  /** By layer and plane. */
+  readonly #sources: Source[][];
   readonly #tailOffsets: number[];
 
   constructor(
@@ -61,15 +93,13 @@ export class StateCache {
       new FullRetention(),
       ...(window ? [new WindowRetention(window, 0, 0)] : []),
     ];
-    this.#attention = layout.caches.flatMap(({ keys }, cache) =>
-      keys.map((_, layer) => ({ cache, layer })),
-    );
+    this.#sources = groupSources(layout);
     const pieces = Math.ceil(tailBytes / TAIL_PIECE_BYTES);
     this.#tailOffsets = Array.from({ length: pieces }, (_, i) => i * TAIL_PIECE_BYTES);
 
-    const attention = this.#attention.map(({ cache, layer }) => {
-      const sizes = SIDES.flatMap((side) => layout.caches[cache][side][layer]?.rowBytes ?? []);
-      return new OpaqueCache(device, this.#retentions[cache], sizes);
+    const attention = this.#sources.map((planes) => {
+      const sizes = planes.map(({ rowBytes }) => rowBytes);
+      return new OpaqueCache(device, this.#retentions[planes[0].cache], sizes);
     });
     const tail = this.#tailOffsets.map((offset) => {
       const bytes = Math.min(TAIL_PIECE_BYTES, tailBytes - offset);
@@ -86,19 +116,21 @@ export class StateCache {
     const tail = new Uint8Array(state.tailBytes);
     await state.readTail(tail);
 
-    const parcels = layers
-      .flatMap(({ spec }, index) => {
-        const { retention } = spec;
-        const wanted = retention.needsCheckpoints ? retention.neededAt(end) : [{ start, end }];
-        return planeRangesOf(spec, index, [wanted]);
-      })
-      .flatMap((range) => [...parcelsOf([range], PARCEL_BYTES)]);
+    const parcels = layers.flatMap(({ spec }, index) => {
+      const { retention } = spec;
+      const wanted = retention.needsCheckpoints ? retention.neededAt(end) : [{ start, end }];
+      return [...parcelsOf(planeRangesOf(spec, index, [wanted]), PARCEL_BYTES)];
+    });
     const buffers = rotatingBuffers();
-    const read = async ({ ranges: [range], bytes }: Parcel): Promise<Uint8Array> => {
-      const place = this.#attention.at(range.layer);
-      if (!place) return tailPiece(tail, this.#tailOffsets[range.layer - this.#attention.length]);
+    const read = async ({ ranges, bytes }: Parcel): Promise<Uint8Array> => {
+      const piece = ranges[0].layer - this.#sources.length;
+      if (piece >= 0) return tailPiece(tail, this.#tailOffsets[piece]);
       const target = buffers(bytes);
-      await state.readRows({ ...range, ...place, side: SIDES[range.plane] }, target);
+      let at = 0;
+      for (const range of ranges) {
+        const rows = { ...range, ...this.#sources[range.layer][range.plane] };
+        await state.readRows(rows, target.subarray(at, (at += bytesOfRange(range))));
+      }
       return target;
     };
 
@@ -123,15 +155,17 @@ export class StateCache {
     };
     const tail = new Uint8Array(this.profile.tailBytes);
     for (const [piece, offset] of this.#tailOffsets.entries()) {
-      await fetch(this.#attention.length + piece, 0, end - 1, end, tailPiece(tail, offset));
+      await fetch(this.#sources.length + piece, 0, end - 1, end, tailPiece(tail, offset));
     }
     await writeStateFile(handle, this.profile.layout, {
       tokens,
       tail,
       ranges: this.#retentions.flatMap((retention) => retention.neededAt(end)),
-      readRows: ({ cache, layer, side, start, end }, target) => {
-        const first = this.#attention.findIndex((place) => place.cache === cache);
-        return fetch(first + layer, SIDES.indexOf(side), start, end, target);
+      readRows: ({ cache, side, layer, start, end }, target) => {
+        const isIt = (source: Source): boolean =>
+          source.cache === cache && source.side === side && source.layer === layer;
+        const ours = this.#sources.findIndex((planes) => planes.some(isIt));
+        return fetch(ours, this.#sources[ours].findIndex(isIt), start, end, target);
       },
     });
   }

@@ -89,6 +89,13 @@ export class StateReader {
 
   /** Fills `target` with rows that the cache holds, one after another. Calls may overlap. */
   readRows(rows: Rows, target: Uint8Array): Promise<void> {
+    const { stream, cellsByPosition } = this.sequences[rows.cache];
+    const { offset, lines, unitBytes } = stream[rows.side][rows.layer];
+    const runs = cellsByPosition.slice(rows.start, rows.end);
+    // Rows that lie in order need no buffer.
+    if (lines === 1 && runs.length === 1) {
+      return this.input.readInto(target, offset + runs.value(0) * unitBytes);
+    }
     const read = this.lastRead.then(() => runAsync(this.gatherRows(rows, target)));
     this.lastRead = read.catch(() => {});
     return read;

@@ -24,6 +24,8 @@ export interface StateContents {
 
 /** Rows, and where they go: a piece of each of `lines` lines that lie `lineBytes` apart. */
 interface Parcel {
+  /** What lies between the rows before and these, such as a header. It is written with them. */
+  readonly lead: Uint8Array;
   readonly rows: Rows;
   readonly offset: number;
   readonly lines: number;
@@ -38,43 +40,51 @@ export async function writeStateFile(
   contents: StateContents,
 ): Promise<void> {
   const outline = new Outline(layout, contents);
-  const [rowBuffers, lineBuffers] = [rotatingBuffers(), rotatingBuffers()];
+  const [rowBuffers, fileBuffers] = [rotatingBuffers(), rotatingBuffers()];
   await forEachOverlapped(outline.parcels, async (parcel) => {
-    const { rows, offset, lines, lineBytes, unitBytes } = parcel;
+    const { lead, rows, offset, lines, lineBytes, unitBytes } = parcel;
     const pieceBytes = (rows.end - rows.start) * unitBytes;
-    const plain = rowBuffers(lines * pieceBytes);
-    const stored = lines === 1 ? plain : lineBuffers(plain.length);
+    const buffer = fileBuffers(lead.length + lines * pieceBytes);
+    buffer.set(lead);
+    const stored = buffer.subarray(lead.length);
+    const plain = lines === 1 ? stored : rowBuffers(stored.length);
     await contents.readRows(rows, plain);
     if (lines > 1) transpose(plain, stored, rows.end - rows.start, unitBytes);
-    if (pieceBytes === lineBytes) return writeFully(file, stored, offset);
+    if (pieceBytes === lineBytes) return writeFully(file, buffer, offset - lead.length);
+    await writeFully(file, lead, offset - lead.length);
     for (let line = 0; line < lines; line++) {
       const piece = stored.subarray(line * pieceBytes, (line + 1) * pieceBytes);
       await writeFully(file, piece, offset + line * lineBytes);
     }
   });
-  await forEachOverlapped(outline.constants, ([offset, bytes]) => writeFully(file, bytes, offset));
+  const last = outline.takeConstants();
+  await writeFully(file, last, outline.size - last.length);
+  if (contents.tail) await writeFully(file, contents.tail, outline.size);
 }
 
-/** Where everything lies in the file. docs/llama.md draws it. */
+/** Where all before the tail lies in the file. docs/llama.md draws it. */
 class Outline {
-  /** All but the rows, by offset. */
-  readonly constants = new Map<number, Uint8Array>();
   readonly parcels: Parcel[] = [];
-  private size = 0;
+  size = 0;
+  /** What has been added since the last rows. */
+  private readonly constants: Uint8Array[] = [];
 
   constructor(
     private readonly layout: StateLayout,
     private readonly contents: StateContents,
   ) {
-    const { tokens, tail } = contents;
+    const { tokens } = contents;
     this.add(encodeWords([FILE_MAGIC, layout.version as number, tokens.length]));
     this.add(encodeWords(tokens));
     layout.caches.forEach((cache, index) => this.addCache(cache, index));
-    if (tail) this.add(tail);
+  }
+
+  takeConstants(): Uint8Array {
+    return Buffer.concat(this.constants.splice(0));
   }
 
   private add(bytes: Uint8Array): void {
-    if (bytes.length > 0) this.constants.set(this.size, bytes);
+    this.constants.push(bytes);
     this.size += bytes.length;
   }
 
@@ -104,7 +114,7 @@ class Outline {
     for (let start = all.start; start < all.end; start += step) {
       const rows = { ...all, start, end: Math.min(start + step, all.end) };
       const offset = this.size + (start - all.start) * unitBytes;
-      this.parcels.push({ rows, offset, lines, lineBytes, unitBytes });
+      this.parcels.push({ lead: this.takeConstants(), rows, offset, lines, lineBytes, unitBytes });
     }
     this.size += lines * lineBytes;
   }

@@ -36,18 +36,20 @@ export class StoreTier {
     this.loads = new Loads(context.pool, (error) => this.connection.report(error));
   }
 
-  /** What it has in each scheme. `reusable` is at most `limit`. */
+  /** How far it goes on from what is `inMemory`, in each scheme. `reusable` is at most `limit`. */
   async match(
     schemes: readonly Scheme[],
     prompt: Prompt,
     limit: number,
+    inMemory: readonly PrefixMatch[],
     signal: AbortSignal | undefined,
   ): Promise<PrefixMatch[]> {
     const source = sourceOf(this.connection, signal);
     const length = this.readableOf(new Chain(schemes[0], prompt));
-    const find = async (scheme: Scheme): Promise<PrefixMatch> => {
+    const find = async (scheme: Scheme, i: number): Promise<PrefixMatch> => {
+      const { matched: from, reusable: after } = inMemory[i];
       const addresses = new Addresses(scheme, prompt, length);
-      const { route, reusable } = await lookUp(source, addresses, { from: 0, after: 0, limit });
+      const { route, reusable } = await lookUp(source, addresses, { from, after, limit });
       return { matched: prompt.passage.outsideMedia(route.matched), reusable };
     };
     try {

@@ -1,6 +1,6 @@
 // Writes to a store what it lacks of a prompt.
 
-import type { Image } from '../../sequence/image';
+import type { Image, LayerImage } from '../../sequence/image';
 import type { Retention } from '../../sequence/retention';
 import { download, type PlaneRange, releaseAll } from '../../sequence/transfer';
 import { MetalKVError } from '../../util/errors';
@@ -34,14 +34,18 @@ export class Job {
     if (this.released) throw new MetalKVError('ERR_DISPOSED', 'The write was dropped');
     const { context } = this.chain.scheme.bare;
     context.driver.assertUsable();
-    const held = ranges.map(({ layer, start, end }) => this.chain.excerpt(layer, start, end));
+    // The planes of a layer follow one another, and mostly want the same positions.
+    const held: LayerImage[] = [];
+    const inHeld = ranges.map((range, i) => {
+      const { layer, start, end } = range;
+      const last = i > 0 && ranges[i - 1];
+      if (!last || last.layer !== layer || last.start !== start || last.end !== end) {
+        held.push(this.chain.excerpt(layer, start, end));
+      }
+      return { ...range, layer: held.length - 1 };
+    });
     try {
-      await download(
-        context,
-        held,
-        ranges.map((range, layer) => ({ ...range, layer })),
-        target,
-      );
+      await download(context, held, inHeld, target);
     } finally {
       releaseAll(context, held);
     }
