@@ -9,7 +9,7 @@ import { checkKey, isKey } from './prefix-store';
 /** The subdirectory in which files are written before they are moved into place. */
 export const INCOMING = 'incoming';
 
-const SUFFIX = '.metal-kv';
+export const SUFFIX = '.metal-kv';
 const BLOCK_BYTES = 4096;
 
 export interface EntryFile {

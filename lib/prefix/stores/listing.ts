@@ -3,32 +3,32 @@
 import { once } from 'node:events';
 import { opendir } from 'node:fs/promises';
 import { Worker } from 'node:worker_threads';
-import { type EntryFile, findEntry, footprintOf, keyOf, pathOf, unlessAbsent } from './directory';
+import { type EntryFile, findEntry, footprintOf, keyOf, SUFFIX, unlessAbsent } from './directory';
 
 /** Few enough that a read which queues behind them for a thread hardly waits. */
 export const FILES_AT_ONCE = 64;
 /** Handing one `lstat` to libuv costs far more than the call, so past this many a thread pays off. */
 const FILES_PER_MESSAGE = 1024;
 
-/** Answers a list of paths with a size and a time for each. Both are NaN where there is no file. */
+/**
+ * Answers a list of keys with a size and a time for each. Both are NaN where there is no file. The
+ * list is one string, which is sent many times faster than an array of paths.
+ */
 const THREAD_SOURCE = `
 const { lstatSync } = require('node:fs');
-const { parentPort } = require('node:worker_threads');
-parentPort.on('message', (paths) => {
-  const answer = new Float64Array(2 * paths.length).fill(NaN);
-  paths.forEach((path, i) => {
-    const stats = lstatSync(path, { throwIfNoEntry: false });
+const { parentPort, workerData: directory } = require('node:worker_threads');
+parentPort.on('message', (list) => {
+  const keys = list.split(' ');
+  const answer = new Float64Array(2 * keys.length).fill(NaN);
+  keys.forEach((key, i) => {
+    const stats = lstatSync(directory + '/' + key + '${SUFFIX}', { throwIfNoEntry: false });
     if (stats?.isFile()) answer.set([stats.size, stats.mtimeMs], 2 * i);
   });
   parentPort.postMessage(answer);
 });`;
 
-async function findOnThread(
-  thread: Worker,
-  directory: string,
-  keys: string[],
-): Promise<EntryFile[]> {
-  thread.postMessage(keys.map((key) => pathOf(directory, key)));
+async function findOnThread(thread: Worker, keys: string[]): Promise<EntryFile[]> {
+  thread.postMessage(keys.join(' '));
   const [answer] = (await once(thread, 'message')) as [Float64Array];
   return keys
     .map((key, i) => ({ key, footprint: footprintOf(answer[2 * i]), usedAt: answer[2 * i + 1] }))
@@ -45,8 +45,8 @@ export async function* listEntries(directory: string): AsyncGenerator<EntryFile[
       const key = keyOf(name);
       if (key) keys.push(key);
       if (keys.length < FILES_PER_MESSAGE) continue;
-      thread ??= new Worker(THREAD_SOURCE, { eval: true, execArgv: [] });
-      yield await findOnThread(thread, directory, keys.splice(0));
+      thread ??= new Worker(THREAD_SOURCE, { eval: true, execArgv: [], workerData: directory });
+      yield await findOnThread(thread, keys.splice(0));
     }
   } finally {
     await thread?.terminate();

@@ -14,6 +14,7 @@ export class OldestEntries {
 
   add(entry: EntryFile): void {
     const { heap } = this;
+    if (this.held >= this.bytes && entry.usedAt >= heap[0].usedAt) return;
     let at = heap.length;
     for (let parent; at > 0 && heap[(parent = (at - 1) >> 1)].usedAt < entry.usedAt; at = parent) {
       heap[at] = heap[parent];
