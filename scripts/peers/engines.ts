@@ -1,4 +1,4 @@
-// The real engines that caches move between, for llama-fixtures.ts and llama-round-trip.ts.
+// The real engines that caches move between, for the scripts that record and check their files.
 //
 //   PYTHON        a Python that has requirements.txt
 //   LLAMA_SERVER  llama.cpp's server, unless it is on the PATH

@@ -5,7 +5,7 @@ import { inspectState } from 'metal-kv/llama';
 import { withBitFlipped } from '../support/bytes';
 import { range } from '../support/lists';
 import { makeRoll } from '../support/random';
-import { roundTrip } from './helpers';
+import { fixture, roundTrip } from './helpers';
 import { appendixOf, buildState, CELL_BYTES, noise, words } from './synthetic';
 
 const stateOf = (positions, tail = words()) => buildState({ streams: [positions], tail });
@@ -45,6 +45,19 @@ test('inspect tells checkpoints and the draft from recurrent state', () => {
     },
   });
   expect(inspectState(slotOf(30, [], draft)).appendix.checkpoints).toEqual([]);
+});
+
+test.each([
+  // 50 cells of 72 bytes, the recurrent state at 46 tokens, and the draft's 50 cells of 512.
+  ['lfm2', 50 * 72 + 1024 + 50 * 512, true],
+  // The same cells, 12 that both windows hold, and the window at 46 tokens.
+  ['gemma3', 50 * 72 + 12 * 360 + 32 * 360, false],
+])("llama-server's own slots of %s share their appendix", (name, sharedBytes, hasDraft) => {
+  const [parent, child] = ['parent', 'child'].map((role) => fixture(`slot-${name}-${role}.bin`));
+  const { checkpoints, draftBytes } = inspectState(child).appendix;
+  expect(checkpoints.map(({ tokens }) => tokens)).toEqual([46, 50, 66]);
+  expect(draftBytes > 0).toBe(hasDraft);
+  expect(roundTrip(child, parent).sharedBytes).toBe(sharedBytes);
 });
 
 test('an appendix is found across the chunks in which the tail is searched', () => {

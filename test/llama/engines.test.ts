@@ -103,6 +103,17 @@ describeBackends('recorded states', (open) => {
     expect(await errorOf('llama-q8_0.bin')).toBe(0);
   });
 
+  test('a quantized state of version 3 is rotated as the later ones are', async () => {
+    const planesIn = async (type, options = {}) => {
+      const state = recorded(`../llama/v0.4.0-qwen3-${type}.bin`);
+      const { planes } = await imported(state, recorded('../gguf/qwen3.gguf'), options);
+      return planes.slice(0, 2);
+    };
+    const wanted = await planesIn('f16');
+    expect(distance(await planesIn('q8_0'), wanted)).toBeLessThan(toleranceOf('q8_0'));
+    expect(distance(await planesIn('q8_0', { rotated: false }), wanted)).toBeGreaterThan(1);
+  });
+
   test.each([
     ['llama-f32.bin', undefined, 'f32'],
     ['llama-bf16.bin', undefined, 'bf16'],

@@ -5,6 +5,7 @@ import { execFile } from 'node:child_process';
 import { join } from 'node:path';
 import { describe, test } from 'node:test';
 import { promisify } from 'node:util';
+import { PrefixCache } from '../../dist';
 import { RedisStore } from '../../dist/redis';
 import { createClient } from 'redis';
 import { BACKENDS } from '../support/devices';
@@ -88,6 +89,20 @@ rigTest('keys and values of different types', (rig) =>
 rigTest('a sliding window with swaFullCache', (rig) =>
   checkpointsAreReused(rig, 'gemma3', { swaFullCache: true }),
 );
+
+rigTest('a prompt that outgrows maxBytes leaves a checkpoint where it still fits', async (rig) => {
+  const context = await rig.context('lfm2');
+  await rig.askOnce(context, FIRST.slice(0, 160));
+  await rig.prefixes.flush();
+  const { bytes: maxBytes } = rig.prefixes.stats();
+  rig.prefixes.dispose();
+  rig.prefixes = new PrefixCache(rig.device, { maxBytes, namespace: 'test' });
+
+  await rig.askOnce(context, FIRST);
+  const { reused, logits } = await rig.askOnce(context, FIRST);
+  assert.ok(reused >= 160 && reused < 200, `${reused} tokens`);
+  await assertAsIfCold(context, FIRST, logits);
+});
 
 if (BACKENDS.includes('metal')) {
   describe('on a Metal device', () => {

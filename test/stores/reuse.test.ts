@@ -67,6 +67,22 @@ describeBackends('a prefix cache with a store', (open, backend) => {
     prefill(cache, run(0, 310));
     expectHolds(cache, plan, run(0, 310));
   });
+
+  test.each(['full', 'hybrid'])(
+    'matches what memory and the store have together: %s',
+    async (name) => {
+      const [device, store, plan] = [open(), new MapStore(), MODELS[name]];
+      await restarting(device, plan, store).insert(run(0, 300));
+      using prefixes = new PrefixCache(device, { maxBytes: 2 ** 24, namespace: 'model', store });
+      using cache = build(device, plan);
+      prefill(cache, run(0, 150));
+      await prefixes.insert(cache, run(0, 150));
+      await prefixes.flush();
+      await store.delete(store.keys('chunk')[0]);
+      expect(await prefixes.match(cache, run(0, 310))).toEqual({ matched: 300, reusable: 300 });
+      expect(await prefixes.restore(cache, run(0, 310))).toBe(300);
+    },
+  );
 });
 
 describe('a store', () => {
