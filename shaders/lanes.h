@@ -17,8 +17,7 @@ inline void barrier() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 // The value of lane `index ^ apart`.
 inline float4 swapWith(thread const Lanes& lanes, float4 value, uint apart) {
   if (kShuffle != 0 && apart < kShuffleWidth) {
-    // The specification gives this shuffle for integers only.
-    return as_type<float4>(simd_shuffle_xor(as_type<uint4>(value), ushort(apart)));
+    return simd_shuffle_xor(value, ushort(apart));
   }
   barrier();
   lanes.exchange[lanes.index] = value;

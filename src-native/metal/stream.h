@@ -43,8 +43,8 @@ class Stream {
   // The serial compute encoder, which stays open from one dispatch to the next.
   id<MTLComputeCommandEncoder> computeEncoder();
 
-  // These set an argument of the open compute encoder. Metal takes it as an error to bind a buffer
-  // where it is already, so nothing else may.
+  // These set an argument of the open compute encoder. They skip a buffer that is bound already,
+  // which Metal's validation warns of, so nothing else may bind one.
   void bindBuffer(uint32_t index, void* buffer, uint64_t offset = 0);
   void bindBytes(uint32_t index, std::span<const std::byte> bytes);
 

@@ -2,8 +2,11 @@
 
 /** All of these hold for the whole process, workers included. */
 export interface Settings {
-  /** Poses as the device of GitHub's macOS runners: family Apple5, 5 GB, and no matrices. */
-  profile: 'paravirtual';
+  /**
+   * 'paravirtual' poses as the device of GitHub's macOS runners: family Apple5, 5 GB, and no matrices.
+   * 'standard' undoes all settings before it, those of METAL_SIM too.
+   */
+  profile: 'paravirtual' | 'standard';
   name: string;
   maxBufferLength: number;
   /** Allocating past it succeeds. A command buffer then fails for lack of memory. */

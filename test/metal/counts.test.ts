@@ -7,9 +7,11 @@ import { declaredKernels } from '../support/kernels';
 import { range } from '../support/lists';
 import { seeded } from '../support/random';
 import { randomInput } from '../support/values';
-import { appendFromDevice, filledCache, observe, warmUp } from './harness';
+import { appendFromDevice, filledCache, observe, useStandardGpu, warmUp } from './harness';
 
 const random = seeded(7);
+
+beforeEach(useStandardGpu);
 
 function tensorOf(device, shape) {
   return device.tensor(randomInput(shape, random).data, shape);

@@ -3,6 +3,11 @@ import { simulator } from '../support/devices';
 import { seeded } from '../support/random';
 import { randomInput, take } from '../support/values';
 
+/** For tests of what only a full GPU does, whichever one METAL_SIM asks for. */
+export function useStandardGpu() {
+  simulator?.configure({ profile: 'standard' });
+}
+
 /** Appends device tensors, which go through a kernel where host arrays might not. */
 export function appendFromDevice(device, cache, inputs) {
   const tensors = inputs.map(({ data, shape, dtype }) => device.tensor(data, shape, dtype));

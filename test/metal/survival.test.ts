@@ -7,7 +7,7 @@ import { range } from '../support/lists';
 import { runNode } from '../support/processes';
 import { seeded } from '../support/random';
 import { maxError, MiB, randomInput } from '../support/values';
-import { appendFromDevice, attendRandom, observe } from './harness';
+import { appendFromDevice, attendRandom, observe, useStandardGpu } from './harness';
 import { expectedAttention, Rig } from './operations';
 
 const random = seeded(1);
@@ -44,6 +44,7 @@ describeSimulated('the watchdog', (open) => {
   });
 
   test('meets none in a prefill of many queries', () => {
+    useStandardGpu();
     const budget = 2 ** 19;
     using rig = new Rig(open(), budget);
     const { op, expected } = attentionOver(rig, 256, 256, 4);
@@ -74,6 +75,7 @@ describeSimulated('the watchdog', (open) => {
   });
 
   test('meets no threadgroup that walks more than 4,096 tokens, in the least workspace', () => {
+    useStandardGpu();
     // Such a device has no room for several partial results of so many heads.
     const device = open({ memoryLimit: 256 * 1024 });
     using rig = new Rig(device);
@@ -112,9 +114,11 @@ describeSimulated('the watchdog', (open) => {
 });
 
 describeSimulated('the working set', (open) => {
+  const workingSet = 2 ** 32;
+  beforeEach(() => simulator.configure({ recommendedMaxWorkingSetSize: workingSet }));
+
   /** Leaves `bytes` of it beside what the process holds now. */
   function leave(bytes) {
-    const workingSet = 12 * 2 ** 30;
     simulator.configure({ allocatedByOthers: workingSet - simulator.live().bytes - bytes });
   }
 
@@ -160,6 +164,8 @@ describeSimulated('the working set', (open) => {
 });
 
 describeSimulated('residency', (open) => {
+  beforeEach(useStandardGpu);
+
   test.each([
     [{}, true],
     [{ macOS: 14 }, false],

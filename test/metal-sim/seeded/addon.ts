@@ -53,7 +53,7 @@ export function describeSeeded(name: string, body: () => void): void {
 
     beforeEach(() => {
       simulator.reset();
-      simulator.configure({ quiet: true });
+      simulator.configure({ profile: 'standard', quiet: true });
     });
 
     afterEach(() => {

@@ -1,4 +1,6 @@
 // Scenarios for the watchdog, the working set and residency sets.
+#include <stdexcept>
+
 #include "control/control.h"
 #include "rig.h"
 
@@ -13,7 +15,7 @@ id<MTLResidencySet> makeSet(id<MTLDevice> device) {
   NSError* error = nil;
   id<MTLResidencySet> set = [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new]
                                                             error:&error];
-  expectMade(set, error);
+  if (set == nil) throw std::runtime_error(error ? error.localizedDescription.UTF8String : "nil");
   return set;
 }
 
@@ -84,7 +86,7 @@ void addLimitScenarios(Scenarios& all) {
     };
     id<MTLResidencySet> set = makeSet(rig.device);
     id<MTLBuffer> second = [rig.device newBufferWithLength:Rig::kBytes options:0];
-    expectMade(second);
+    if (second == nil) throw std::runtime_error("nil");
     [set addAllocation:rig.buffer];
     [set commit];
     note();

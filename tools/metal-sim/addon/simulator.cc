@@ -53,7 +53,12 @@ void read(Napi::Value value, uint64_t& field) { field = value.As<Napi::Number>()
 void read(Napi::Value value, std::string& field) { field = value.As<Napi::String>(); }
 
 void set(Settings& settings, const std::string& key, Napi::Value value) {
-  if (key == "profile" && value.ToString().Utf8Value() == "paravirtual") {
+  const std::string profile = key == "profile" ? value.ToString().Utf8Value() : "";
+  if (profile == "standard") {
+    settings = {};
+    return;
+  }
+  if (profile == "paravirtual") {
     settings.name = "Apple Paravirtual device";
     settings.recommendedMaxWorkingSetSize = 5'010'800'640;
     settings.maxBufferLength = uint64_t{3584} << 20;
