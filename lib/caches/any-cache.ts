@@ -5,12 +5,14 @@ import type { ModelCache } from './model-cache';
 import type { RecurrentCache } from './recurrent-cache';
 
 /**
- * A cache of any class, as a file gives it. Its `kind` tells TypeScript which.
+ * A cache of any class, as a file or a config gives it. Test its `kind`, and TypeScript knows
+ * which.
  *
  * @example
  * ```ts
- * const { cache } = await loadCache(device, 'chat.safetensors');
- * if (cache.kind === 'kv') cache.append(keys, values);
+ * await saveCache(cache, 'chat.safetensors');
+ * const { cache: loaded } = await loadCache(device, 'chat.safetensors');
+ * if (loaded.kind === 'kv') console.log(loaded.headDim); // 64
  * ```
  */
 export type AnyCache = KVCache | MLACache | HiddenCache | RecurrentCache | ModelCache<AnyCache>;

@@ -11,10 +11,16 @@ import { stackOf } from './cache';
 import { checkFetch, type Fetched, planFetch } from './fetch';
 import { type LayerCache, layerOf } from './layer-cache';
 
-/** What an append takes. A bare `Float32Array` holds as many tokens as its length says. */
+/**
+ * What an append takes. A bare `Float32Array` needs no shape: the number of its tokens follows from
+ * its length and the cache's batch size.
+ */
 export type AppendInput = Input | Float32Array;
 
-/** @internal An input for each plane, checked against it and against `batchSize` unless that is 0. */
+/**
+ * @internal Checks an input for each plane against the plane's sizes. A `batchSize` of 0 allows any
+ * number of rows.
+ */
 export function tensorsOf(
   { context, spec: { planes } }: Layer,
   inputs: readonly unknown[],
@@ -61,7 +67,10 @@ export function append(cache: LayerCache, inputs: readonly unknown[], stray: unk
   });
 }
 
-/** @internal The fetch is planned against a forecast, so that its failure undoes the append. */
+/**
+ * @internal Plans the fetch for the rows as they will be after the append. Both are then one
+ * transaction, so a fetch that runs out of memory undoes the append.
+ */
 export function appendAndFetch<Tensors>(
   cache: LayerCache,
   inputs: readonly unknown[],

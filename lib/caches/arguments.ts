@@ -21,7 +21,7 @@ export function checkRows(keep: readonly number[], batchSize: number): void {
   if (new Set(keep).size < keep.length) throw expected('keep', 'rows that do not repeat', keep);
 }
 
-/** The index of `row`, or else those of all rows. Each has to hold the positions before `end`. */
+/** The rows that a `discard` changes: `row`, or else all. Throws if one is shorter than `end`. */
 export function rowsReaching(end: number, lengths: readonly number[], row: unknown): number[] {
   const rows = row === undefined ? [...lengths.keys()] : [check.index('row', row, lengths.length)];
   const short = rows.find((index) => lengths[index] < end);
@@ -45,11 +45,12 @@ export function checkPrefill(options: unknown): Range[] {
   }));
 }
 
-export function checkOffsets(offsets: readonly number[], fill: number): void {
+export function checkOffsets(offsets: readonly number[], length: number): void {
   if (offsets.some((offset, i) => i > 0 && offset < offsets[i - 1])) {
     throw expected('offsets', 'ascending positions', offsets);
   }
-  if (offsets[0] < fill) {
-    throw expected('offsets', `positions from the fill, ${fill}, on`, offsets, 'ERR_OUT_OF_RANGE');
+  if (offsets[0] < length) {
+    const what = `positions from the row's length, ${length}, on`;
+    throw expected('offsets', what, offsets, 'ERR_OUT_OF_RANGE');
   }
 }

@@ -20,25 +20,35 @@ import { checkRope } from './rope';
 
 /** The options of `KVCache.attend`. */
 export interface AttendOptions {
-  /** Multiplies each dot product. Default: 1 / sqrt(headDim). */
-  scale?: number;
-  /** Turns each logit x into softcap * tanh(x / softcap). */
-  softcap?: number;
-  /** An f32 logit for each query head, which joins its softmax with a value of zero. */
-  sinkLogits?: Input | Float32Array | readonly number[];
-  /** ALiBi: an f32 slope for each query head. The query at p adds `slope * (j - p)` to the logit of j. */
-  alibiSlopes?: Input | Float32Array | readonly number[];
+  /** Multiplies each dot product. Default: `1 / sqrt(headDim)`. */
+  scale?: number | undefined;
+  /** Turns each logit `x` into `softcap * tanh(x / softcap)`, as in Gemma 2. */
+  softcap?: number | undefined;
   /**
-   * How RoPE has turned the keys and queries. With it, each query sees the sinks as if they stood
-   * right before its window, which keeps an endless chat sound. Without sinks it changes nothing.
+   * As in gpt-oss: an f32 logit for each query head, which joins its softmax with a value of zero.
    */
-  rope?: Rope | null;
-  /** Ignores the step's `bidirectional` spans, for a model that has them in only some layers. */
-  causal?: boolean;
+  sinkLogits?: Input | Float32Array | readonly number[] | undefined;
+  /**
+   * ALiBi: an f32 slope for each query head. The query at position `p` adds `slope * (j - p)` to
+   * the logit of position `j`.
+   */
+  alibiSlopes?: Input | Float32Array | readonly number[] | undefined;
+  /**
+   * For a window with sinks: how RoPE has turned the keys and queries. Each query then sees the
+   * sinks as if they stood right before its window. Otherwise they drift ever further away, and the
+   * model breaks down in a long chat. Stored keys do not change, and without sinks it has no
+   * effect.
+   */
+  rope?: Rope | null | undefined;
+  /**
+   * Ignores the step's `bidirectional` spans, for a model that has them in only some layers.
+   * Default false.
+   */
+  causal?: boolean | undefined;
   /** The type of the result, which is rounded once. Default `'f32'`. */
-  dtype?: FloatType;
+  dtype?: FloatType | undefined;
   /** A tensor of the result's shape and type to fill, in place of a new one. */
-  out?: Tensor;
+  out?: Tensor | undefined;
 }
 
 const OPTIONS = [

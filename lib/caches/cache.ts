@@ -1,6 +1,6 @@
 import type { Device } from '../device/device';
 import { MAX_POSITION } from '../device/dtype';
-import { assertLive, Handle, LIFETIME, type Lifetime } from '../device/handle';
+import { assertLive, Handle, LIFETIME, type Lifetime, SUMMARY } from '../device/handle';
 import type { Rotary } from '../device/packet';
 import type { Rope } from '../models/rope';
 import { bytesPerToken, projectedBytes } from '../models/sizes';
@@ -24,16 +24,19 @@ import { warmUp, type WarmUpOptions } from './warm-up';
 
 /** The options of `Cache.initialize`. */
 export interface InitializeOptions {
-  /** The longest append that a window or exact tokens reserve pages for. Default 512, or a shorter window. */
-  maxChunk?: number;
+  /**
+   * The most tokens that one append will bring. A window, and a cache with `exactTokens`, reserve
+   * pages for that many on top of what they keep. Default: 512, or the window if that is shorter.
+   */
+  maxChunk?: number | undefined;
 }
 
-/** Which columns of the coming appends are each row's tokens. */
-export interface PrefillOptions {
-  /** How many tokens each row takes. */
-  lengths: readonly number[];
-  /** How many columns each row skips first. Default: none. */
-  leftPadding?: readonly number[];
+/** The options of `Cache.preparePrefill`: which columns of the padded batch are real tokens. */
+export interface PrefillOptions<List extends ArrayLike<number> = readonly number[]> {
+  /** How many tokens each row has. */
+  lengths: List;
+  /** How many columns of padding come before each row's tokens. Default: none. */
+  leftPadding?: List | undefined;
 }
 
 /** The options of `Cache.discard`. */
@@ -44,7 +47,7 @@ export interface DiscardOptions {
    */
   rope: RopeOption;
   /** The one row to shift. Default: every row. */
-  row?: number;
+  row?: number | undefined;
 }
 
 /** A `Rope`, `null` for none, or for a model a list of these. */
@@ -59,12 +62,21 @@ export const SPAWN = Symbol('spawn');
 /** @internal */
 export const ROPES = Symbol('ropes');
 
-/** Emptying a cache ends all that it is in the middle of, but for a restore, which locks it. */
+/** What a cache may be in the middle of when it is emptied: anything but a prefix's restore. */
 const UNLOCKED = [...FORWARD, 'write'] as const;
 
 /**
- * The lifecycle of every cache: a batch of rows that can be rewound, regrouped, forked and
- * snapshotted. A `ModelCache` runs it over all its layers at once, and each call is all or nothing.
+ * What every kind of cache can do. A cache is a batch of rows, one for each sequence, which can be
+ * rewound, regrouped, forked and snapshotted. A `ModelCache` does each of these to all its layers
+ * at once. A call that fails has changed nothing.
+ *
+ * `Cache` is a base class: make a `KVCache`, `MLACache`, `HiddenCache`, `RecurrentCache` or
+ * `ModelCache`.
+ *
+ * @example
+ * ```ts
+ * console.log(cache instanceof Cache, cache.kind, cache.device === device); // true kv true
+ * ```
  */
 export abstract class Cache extends Handle {
   /** The device that holds its memory. */
@@ -83,10 +95,25 @@ export abstract class Cache extends Handle {
     return this.#stack;
   }
 
+  /** @internal */
+  override get [SUMMARY](): object {
+    const { rows, offset } = this.#stack.laggard;
+    return { batchSize: rows.length, offset };
+  }
+
   /** Which class it is. Testing it narrows the type of an `AnyCache`. */
   abstract get kind(): CacheKind;
 
-  /** Names the kind of cache, such as `kv:full` or `kv:mla:target:dsa`. */
+  /**
+   * Names the kind of attention: `kv:full`, `kv:sliding`, `kv:chunked`, `kv:mla:target`,
+   * `kv:mla:target:dsa`, `kv:mla:mtp`, `hidden` or `recurrent`. A model gives `model(…)` around
+   * those of its layers.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.signature()); // kv:full
+   * ```
+   */
   abstract signature(): string;
 
   /** @internal Checks the `rope` of a `discard`, and gives each layer that has one its own. */
@@ -95,52 +122,126 @@ export abstract class Cache extends Handle {
   /** @internal A cache made with the same options. */
   abstract [SPAWN](): this;
 
-  /** The length of the longest row. While a model's layers differ, that of the one furthest behind. */
+  /**
+   * The length of the longest row: the number of tokens that it has seen, whether or not a window
+   * still holds them. In the middle of a forward pass a model's layers differ, and it reports the
+   * one that is furthest behind.
+   *
+   * @example
+   * ```ts
+   * cache.append(keys, values);
+   * console.log(cache.offset); // 11
+   * ```
+   */
   get offset(): number {
     return stackOf(this).laggard.offset;
   }
 
-  /** The number of rows: 0 before the first append. */
+  /**
+   * The number of rows. A new cache has none until `initialize`, an append or a step.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.batchSize, cache.makeEmptyBatch().batchSize); // 1 0
+   * ```
+   */
   get batchSize(): number {
     return stackOf(this).laggard.rows.length;
   }
 
-  /** Each row's next position, which is the one for RoPE. */
+  /**
+   * Each row's length. That is also the position of its next token, which RoPE needs.
+   *
+   * @example
+   * ```ts
+   * cache.selectRows([0, 0]);
+   * cache.rewind([10, 4]);
+   * console.log(cache.rowOffsets); // [ 10, 4 ]
+   * ```
+   */
   get rowOffsets(): number[] {
     return stackOf(this).laggard.rows.map((row) => row.length);
   }
 
-  /** How much shorter than the longest each row is. */
+  /**
+   * How much shorter than the longest row each row is.
+   *
+   * @example
+   * ```ts
+   * cache.selectRows([0, 0]);
+   * cache.rewind([10, 4]);
+   * console.log(cache.leftPad); // [ 0, 6 ]
+   * ```
+   */
   get leftPad(): number[] {
     const { offset } = this;
     return this.rowOffsets.map((length) => offset - length);
   }
 
-  /** The logical bytes that it holds, without padding, however many of them are shared. */
+  /**
+   * The size of the tokens or states that it holds. Shared tokens count for each row that has them,
+   * and the unused parts of pages do not count. `device.memory()` has the memory that is really
+   * used.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.byteLength); // 5120
+   * ```
+   */
   get byteLength(): number {
     return stackOf(this).layers.reduce((sum, layer) => sum + layer.byteLength, 0);
   }
 
-  /** One row's next position. */
+  /**
+   * One row's length, which is the position of its next token.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.rowOffset(0)); // 10
+   * ```
+   */
   rowOffset(row: number): number {
     const { rows } = stackOf(this).laggard;
     return rows[check.index('row', row, rows.length)].length;
   }
 
-  /** The bytes that one more token takes, while no window is full. Recurrent state takes none. */
+  /**
+   * How much one more token adds to `byteLength`, as long as no window is full. Recurrent state has
+   * a fixed size, and adds nothing.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.bytesPerToken()); // 512
+   * ```
+   */
   bytesPerToken(): number {
     return bytesPerToken(this.#specs());
   }
 
-  /** The `byteLength` of one row of that many tokens. */
+  /**
+   * The `byteLength` that one row of that many tokens would have. It counts tokens and not pages,
+   * so use it to size a machine, and `canStep` to admit a request.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.projectedBytes(8192) / 2 ** 20, 'MiB'); // 4 MiB
+   * ```
+   */
   projectedBytes(tokens: number): number {
     const bytes = projectedBytes(this.#specs(), check.integer('tokens', tokens));
     return check.safeSize(`${tokens} tokens`, bytes);
   }
 
   /**
-   * Empties the cache, sets its batch size and token bound, and reserves memory, so that appends to
-   * unshared rows allocate no buffer and cannot run out. Without it, memory is taken as needed.
+   * Empties the cache, gives it `batchSize` rows of at most `maxSequenceLength` tokens, and
+   * reserves their memory. Appends to rows that share no pages then cannot run out. Calling it is
+   * optional: otherwise the first append sets the batch size, and memory is taken as it is needed.
+   *
+   * @example
+   * ```ts
+   * cache.initialize(2, 4096);
+   * console.log(cache.rowOffsets, device.memory().promisedBytes); // [ 0, 0 ] 4194304
+   * ```
    */
   initialize(batchSize: number, maxSequenceLength: number, options?: InitializeOptions): void {
     check.integer('batchSize', batchSize, 1, MAX_BATCH);
@@ -154,41 +255,86 @@ export abstract class Cache extends Handle {
   }
 
   /**
-   * Builds and checks, on another thread, the Metal kernels that its layers need. Otherwise the
-   * first calls do that, and block meanwhile. It changes nothing, and on the CPU it has no work.
+   * Builds and checks, on another thread, the Metal kernels that this cache needs. Without it the
+   * first calls do that, and block meanwhile. It changes nothing, and has no work to do on the CPU.
+   *
+   * @example
+   * ```ts
+   * await cache.warmUp({ queryHeads: 8 });
+   * ```
    */
   async warmUp(options: WarmUpOptions): Promise<void> {
     await warmUp(stackOf(this), options);
   }
 
-  /** Empties every row. The batch size, the bound and the reserved memory stay. */
+  /**
+   * Empties every row. The number of rows, their token bound and the reserved memory stay.
+   *
+   * @example
+   * ```ts
+   * cache.reset();
+   * console.log(cache.rowOffsets); // [ 0 ]
+   * ```
+   */
   reset(): void {
     this.#ready('reset', UNLOCKED);
     for (const layer of this.#stack.layers) layer.reset();
   }
 
-  /** Drops all rows and memory, which leaves the cache as new. */
+  /**
+   * Drops all rows, all memory and what `initialize` set, which leaves the cache as new.
+   *
+   * @example
+   * ```ts
+   * cache.clear();
+   * console.log(cache.rowOffsets); // []
+   * ```
+   */
   clear(): void {
     this.#ready('clear', UNLOCKED).release();
   }
 
-  /** Whether `rewind` would succeed. */
-  canRewind(position: number | readonly number[]): boolean {
+  /**
+   * Whether `rewind` would succeed. It changes nothing.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.canRewind(4), cache.canRewind(11)); // true false
+   * ```
+   */
+  canRewind(position: number | ArrayLike<number>): boolean {
     return this.#planRewind(position) !== null;
   }
 
   /**
-   * Moves the fill of every row, or of each, back to a position. False, with nothing changed, if one
-   * is negative, past the fill, or needs tokens that a window has dropped. In a padded prefill or a
-   * speculative round it takes only the positions at which that began, and undoes it.
+   * Shortens every row to `position` tokens, or each row to its own entry of a list. It returns
+   * false, and changes nothing, if a position is negative or past the row's end, or if it needs
+   * tokens that a window has dropped or a recurrent state that was not kept.
+   *
+   * During a padded prefill or a speculative round it takes only the positions at which that began,
+   * and undoes it.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.rewind(4), cache.offset); // true 4
+   * ```
    */
-  rewind(position: number | readonly number[]): boolean {
+  rewind(position: number | ArrayLike<number>): boolean {
     const rewind = this.#planRewind(position);
     rewind?.();
     return rewind !== null;
   }
 
-  /** Drops the last `count` tokens of every row, or throws `ERR_OUT_OF_RANGE`. */
+  /**
+   * Drops the last `count` tokens of every row. Where `rewind` would return false, it throws
+   * `ERR_OUT_OF_RANGE`.
+   *
+   * @example
+   * ```ts
+   * cache.trim(3);
+   * console.log(cache.offset); // 7
+   * ```
+   */
   trim(count: number): void {
     check.integer('count', count);
     this.#aligned('trim');
@@ -202,14 +348,16 @@ export abstract class Cache extends Handle {
   }
 
   /**
-   * Makes room in a chat that has outgrown its context. Drops the positions `[start, end)`, moves the
-   * later tokens down, and turns their keys to their new positions. Forks, snapshots and prefixes that
-   * share the pages keep their own tokens. A `PrefixCache` never stores what was moved.
+   * Makes room in a chat that has outgrown its context. It drops the positions `[start, end)`,
+   * moves the later tokens down, and turns their keys to their new positions. Forks, snapshots and
+   * prefixes that share the pages keep their own tokens. The moved keys and values are no longer
+   * what a prefill would give, so a `PrefixCache` never stores them.
    *
    * @example
    * ```ts
-   * const rope = model.layers.map((_, i) => ropeFromConfig(config, i));
-   * model.discard(systemTokens, systemTokens + 1024, { rope });
+   * const frequencies = Array.from({ length: 32 }, (_, i) => 10_000 ** (-i / 32));
+   * cache.discard(2, 6, { rope: { frequencies } });
+   * console.log(cache.offset); // 6
    * ```
    */
   discard(start: number, end: number, options: DiscardOptions): void {
@@ -221,26 +369,62 @@ export abstract class Cache extends Handle {
     if (gap.start < gap.end) discard(layers, rows, gap, ropes);
   }
 
-  /** An independent cache with the same rows and bound. Pages are shared until one side writes. */
+  /**
+   * An independent cache with the same rows and token bound. It copies nothing: the two share their
+   * pages until one of them writes to one. A `contiguous` cache is copied.
+   *
+   * @example
+   * ```ts
+   * using branch = cache.fork();
+   * branch.append(keys, values);
+   * console.log(cache.offset, branch.offset); // 10 11
+   * ```
+   */
   fork(): this {
     this.#aligned('fork');
     return this.#copyOf((rows) => rows);
   }
 
-  /** A new cache of the same geometry and bound, with no rows. */
+  /**
+   * A new cache with the same options and token bound, and no rows.
+   *
+   * @example
+   * ```ts
+   * using batch = cache.makeEmptyBatch();
+   * console.log(batch.batchSize, batch.headDim); // 0 64
+   * ```
+   */
   makeEmptyBatch(): this {
     assertLive(this);
     return this.#copyOf(() => []);
   }
 
-  /** An independent cache of that one row. */
+  /**
+   * An independent cache of one row, which shares that row's pages. The row also stays here.
+   *
+   * @example
+   * ```ts
+   * using request = cache.extractRow(0);
+   * console.log(request.rowOffsets); // [ 10 ]
+   * ```
+   */
   extractRow(row: number): this {
     this.#aligned('extract a row', OPEN_ENDED);
     check.index('row', row, this.batchSize);
     return this.#copyOf((rows) => [rows[row]]);
   }
 
-  /** Adds the rows of `caches`, which stay intact, after its own. One with no rows adds an empty row. */
+  /**
+   * Adds the rows of other caches after its own, which is how a request joins a batch. The others
+   * stay intact. A cache with no rows adds one empty row.
+   *
+   * @example
+   * ```ts
+   * using newcomer = cache.makeEmptyBatch();
+   * cache.mergeRows([newcomer]);
+   * console.log(cache.rowOffsets); // [ 10, 0 ]
+   * ```
+   */
   mergeRows(caches: readonly Cache[]): void {
     const sources = check.list('caches', caches, checkCache).map((cache) => cache[STACK]);
     const stack = this.#aligned('merge rows');
@@ -253,8 +437,15 @@ export abstract class Cache extends Handle {
   }
 
   /**
-   * Keeps those rows, in that order. A row may repeat, for beams or several samples, and its copies
-   * share its pages. With no rows it keeps its bound and reserve, and ends a prefill or a round.
+   * Keeps only those rows, in that order, which is how a request leaves a batch. A row may repeat,
+   * for beams or several samples, and its copies share its pages. An empty list drops all rows and
+   * ends a padded prefill or a round; the token bound and the reserved memory stay.
+   *
+   * @example
+   * ```ts
+   * cache.selectRows([0, 0, 0]);
+   * console.log(cache.rowOffsets); // [ 10, 10, 10 ]
+   * ```
    */
   selectRows(indices: ArrayLike<number>): void {
     const rows = check.list('indices', indices, check.signedInteger);
@@ -264,8 +455,17 @@ export abstract class Cache extends Handle {
     stack.select(rows);
   }
 
-  /** Like `selectRows`, for at least one row and none that repeats. */
-  filterRows(keep: readonly number[]): void {
+  /**
+   * Like `selectRows`, but it refuses an empty list and a row that repeats.
+   *
+   * @example
+   * ```ts
+   * cache.initialize(3, 100);
+   * cache.filterRows([2, 0]);
+   * console.log(cache.batchSize); // 2
+   * ```
+   */
+  filterRows(keep: ArrayLike<number>): void {
     const indices = check.list('keep', keep, check.signedInteger);
     this.#aligned('filter rows', OPEN_ENDED);
     checkRows(indices, this.batchSize);
@@ -273,9 +473,17 @@ export abstract class Cache extends Handle {
   }
 
   /**
-   * Begins one forward pass in which each row brings its own number of tokens. It takes the pages of
-   * every layer now, or throws `ERR_OUT_OF_MEMORY` or `ERR_CAPACITY` with nothing changed. A cache
-   * with no rows gets one for each length.
+   * Begins one forward pass in which each row brings its own number of tokens. It takes the pages
+   * of every layer now, or throws `ERR_OUT_OF_MEMORY` or `ERR_CAPACITY` with nothing changed, so
+   * the step's appends cannot run out. A cache with no rows gets one for each length.
+   *
+   * @example
+   * ```ts
+   * using step = cache.beginStep({ lengths: [1] });
+   * cache.append(keys, values);
+   * step.commit();
+   * console.log(cache.offset); // 11
+   * ```
    */
   beginStep(options: StepOptions): Step {
     const given = checkStep(options);
@@ -285,7 +493,15 @@ export abstract class Cache extends Handle {
     return Step.of(open, this[LIFETIME]);
   }
 
-  /** Whether `beginStep` would succeed now, evicting prefixes if it has to. It changes nothing. */
+  /**
+   * Whether `beginStep` would succeed now with those lengths, evicting prefixes if it had to. The
+   * answer is exact, and asking changes nothing.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.canStep([512]), cache.canStep([2 ** 31 - 1])); // true false
+   * ```
+   */
   canStep(lengths: ArrayLike<number>): boolean {
     const counts = checkLengths(lengths);
     const stack = this.#forLengths(counts);
@@ -299,8 +515,15 @@ export abstract class Cache extends Handle {
   }
 
   /**
-   * By how much such a step would raise `usedBytes`: its pages, whole, with the copies of shared
-   * ones. Pages that `initialize` has promised to the rows count too.
+   * By how much a step of those lengths would raise the device's `usedBytes`. It counts whole
+   * pages, the copies of shared pages that would be written to, and pages that `initialize` has
+   * reserved.
+   *
+   * @example
+   * ```ts
+   * // The row's first page has room for 22 more tokens.
+   * console.log(cache.bytesNeeded([22]), cache.bytesNeeded([23])); // 0 16384
+   * ```
    */
   bytesNeeded(lengths: ArrayLike<number>): number {
     const counts = checkLengths(lengths);
@@ -309,34 +532,88 @@ export abstract class Cache extends Handle {
     return check.safeSize('the step', needOf(stack.layers, counts).bytes);
   }
 
-  /** The bytes that dropping that row would free, or leave to a `PrefixCache` to evict. */
+  /**
+   * The bytes that dropping a row would free, or leave to a `PrefixCache` to evict. Pages that it
+   * shares with other rows do not count. It tells a scheduler which row is worth preempting.
+   *
+   * @example
+   * ```ts
+   * console.log(cache.exclusiveBytes(0)); // 16384
+   * using branch = cache.fork();
+   * console.log(cache.exclusiveBytes(0)); // 0
+   * ```
+   */
   exclusiveBytes(row: number): number {
     const { layers } = this.#aligned('size a row', OPEN_ENDED);
     return exclusiveBytes(layers, check.index('row', row, layers[0].rows.length));
   }
 
-  /** Until `finalizePrefill`, appends are columns of a padded batch, and padding is not stored. */
-  preparePrefill(options: PrefillOptions): void {
+  /**
+   * Begins a padded prefill, for an engine whose tensors are rectangular. Until `finalizePrefill`,
+   * appends bring the columns of a padded batch, in as many chunks as you like. Each row stores
+   * only its own tokens, and none of the padding.
+   *
+   * @example
+   * ```ts
+   * using batch = cache.makeEmptyBatch();
+   * batch.preparePrefill({ lengths: [2, 5], leftPadding: [3, 0] });
+   * batch.append(ones(2, 5, 2, 64), ones(2, 5, 2, 64));
+   * batch.finalizePrefill();
+   * console.log(batch.rowOffsets); // [ 2, 5 ]
+   * ```
+   */
+  preparePrefill(options: PrefillOptions<ArrayLike<number>>): void {
     const columns = checkPrefill(options);
     this.#aligned('begin a padded prefill');
     perRow('lengths', columns, this.batchSize || columns.length);
     this.#stack.beginPrefill(columns);
   }
 
-  /** Ends a padded prefill. Rows keep the tokens that they have received. */
+  /**
+   * Ends a padded prefill. It may end early: rows keep the tokens that they have received.
+   *
+   * @example
+   * ```ts
+   * cache.preparePrefill({ lengths: [5] });
+   * cache.append(keys, values);
+   * cache.finalizePrefill();
+   * console.log(cache.offset); // 11
+   * ```
+   */
   finalizePrefill(): void {
     this.#assertIn('prefill', 'finalizePrefill() needs a preparePrefill() before it');
     this.#aligned('end the prefill', ['prefill']);
     this.#stack.endPrefill();
   }
 
-  /** Begins a speculative round: whatever is appended from now on can be rolled back. */
+  /**
+   * Begins a speculative round: whatever is appended from now on can be rolled back, even in a
+   * window. It is for a draft model, which appends several times before it knows what will be kept.
+   *
+   * @example
+   * ```ts
+   * cache.specRoundBegin();
+   * cache.append(keys, values);
+   * cache.specRoundRollback(0);
+   * console.log(cache.offset); // 10
+   * ```
+   */
   specRoundBegin(): void {
     this.#aligned('begin a speculative round');
     this.#stack.beginRound();
   }
 
-  /** Ends the round, and keeps every token of it. */
+  /**
+   * Ends the round, and keeps every token of it.
+   *
+   * @example
+   * ```ts
+   * cache.specRoundBegin();
+   * cache.append(keys, values);
+   * cache.specRoundCommit();
+   * console.log(cache.offset); // 11
+   * ```
+   */
   specRoundCommit(): void {
     this.#assertIn('round', 'specRoundCommit() needs a specRoundBegin() before it');
     this.#aligned('commit the round', ['round']);
@@ -344,16 +621,35 @@ export abstract class Cache extends Handle {
     stack.endRound(stack.layers.map(({ rows }) => rows.map((row) => row.length)));
   }
 
-  /** Ends the round. Every row, or each, keeps that many of the tokens appended since it began. */
-  specRoundRollback(keep: number | readonly number[]): void {
+  /**
+   * Ends the round, and keeps only the first `keep` of its tokens: one number for all rows, or one
+   * for each.
+   *
+   * @example
+   * ```ts
+   * cache.specRoundBegin();
+   * for (let draft = 0; draft < 4; draft++) cache.append(keys, values);
+   * cache.specRoundRollback(3);
+   * console.log(cache.offset); // 13
+   * ```
+   */
+  specRoundRollback(keep: number | ArrayLike<number>): void {
     const counts = check.oneOrList('keep', keep, check.signedInteger);
     this.#assertIn('round', 'specRoundRollback() needs a specRoundBegin() before it');
     this.#stack.endRound(rollbackTargets(this.#stack.layers, counts));
   }
 
   /**
-   * The next position at which a recurrent layer needs a state, from the end of an `update` or from
-   * its `intermediates`: every position in a round, else the next scheduled one. Null if none does.
+   * The next position at which a recurrent layer has to be given its state, or null if there is
+   * none. In a speculative round that is every position, and otherwise the next one of
+   * `prepareSnapshots`. End an `update` there, or pass that state in its `intermediates`.
+   *
+   * @example
+   * ```ts
+   * using state = new RecurrentCache(device, { shapes: [[16]] });
+   * state.prepareSnapshots([100]);
+   * console.log(state.nextBoundary()); // 100
+   * ```
    */
   nextBoundary(): number | null {
     assertLive(this);
@@ -366,7 +662,16 @@ export abstract class Cache extends Handle {
     return next === Infinity ? null : next;
   }
 
-  /** Positions `[start, offset)`, or null if there are none. A batch can only be taken from 0. */
+  /**
+   * Keeps the positions from `start` to the end, to `restore` later. It gives null if there are
+   * none. A cache of several rows can only be taken whole, from 0.
+   *
+   * @example
+   * ```ts
+   * using snapshot = cache.snapshot(4);
+   * console.log(snapshot?.start, snapshot?.end); // 4 10
+   * ```
+   */
   snapshot(start = 0): Snapshot | null {
     check.integer('start', start);
     this.#aligned('take a snapshot', OPEN_ENDED);
@@ -375,9 +680,20 @@ export abstract class Cache extends Handle {
   }
 
   /**
-   * Keeps the positions before the snapshot's start, takes the snapshot's from there to `target`,
-   * and makes that the fill. False, with nothing changed, if that leaves a gap, if `target` is past
-   * its end, or if the window or state there was not saved. With `null`, it is `rewind`.
+   * Puts a snapshot's tokens back. The cache keeps its own positions before the snapshot's start,
+   * and takes the snapshot's from there up to `target`, which is by default the snapshot's end. A
+   * snapshot can be restored any number of times, in any cache of the same geometry.
+   *
+   * It returns false, and changes nothing, if that would leave a gap, if `target` is past the
+   * snapshot's end, or if the window or recurrent state at `target` was not saved. With `null`, or
+   * a `target` at or before the snapshot's start, it is `rewind`.
+   *
+   * @example
+   * ```ts
+   * using snapshot = cache.snapshot();
+   * cache.reset();
+   * console.log(cache.restore(snapshot), cache.offset); // true 10
+   * ```
    */
   restore(snapshot: Snapshot | null, target?: number): boolean {
     this.#ready('restore');
@@ -385,22 +701,30 @@ export abstract class Cache extends Handle {
     const image = imageOf('snapshot', snapshot);
     this.#stack.context.assertSame('snapshot', image.context);
     assertGeometry('snapshot', this.#stack.geometry, image.geometry);
-    const fill = target === undefined ? image.end : check.signedInteger('target', target);
-    if (fill <= image.start) return this.rewind(fill);
-    if (fill > image.end) return false;
+    const end = target === undefined ? image.end : check.signedInteger('target', target);
+    if (end <= image.start) return this.rewind(end);
+    if (end > image.end) return false;
     this.#aligned('restore');
     if (image.start > 0) assertOneRow('restore', this);
-    if (fill < image.end) assertOneRow('restore', image);
-    if (image.batchSize === 1) return restoreChain(this.#stack.layers, [image], fill);
+    if (end < image.end) assertOneRow('restore', image);
+    if (image.batchSize === 1) return restoreChain(this.#stack.layers, [image], end);
     restoreWhole(this.#stack.layers, image);
     return true;
   }
 
   /**
-   * Schedules a snapshot at each of the ascending `offsets`, to be captured as the fill reaches it,
-   * even in the middle of an append. Each starts where the one before ends. It needs one row.
+   * Schedules a snapshot at each of the ascending `offsets`, in a cache of one row. Each is
+   * captured when the row reaches that length, even in the middle of an append, which is the only
+   * time that a window still holds the right tokens. Each starts where the one before ends.
+   *
+   * @example
+   * ```ts
+   * cache.prepareSnapshots([16]);
+   * cache.append(ones(1, 20, 2, 64), ones(1, 20, 2, 64));
+   * console.log(cache.takeSnapshots()); // [ Snapshot { start: 10, end: 16 } ]
+   * ```
    */
-  prepareSnapshots(offsets: readonly number[]): void {
+  prepareSnapshots(offsets: ArrayLike<number>): void {
     const ends = check.list('offsets', offsets, (name, at) =>
       check.integer(name, at, 0, MAX_POSITION),
     );
@@ -410,19 +734,29 @@ export abstract class Cache extends Handle {
     this.#stack.schedule(ends);
   }
 
-  /** Ends the schedule, and gives a snapshot for each offset: null if empty or not reached. */
+  /**
+   * Ends the schedule of `prepareSnapshots`, and gives a snapshot for each of its offsets. One that
+   * is empty, or that the row has not reached, is null.
+   *
+   * @example
+   * ```ts
+   * cache.prepareSnapshots([11, 50]);
+   * cache.append(keys, values);
+   * console.log(cache.takeSnapshots()); // [ Snapshot { start: 10, end: 11 }, null ]
+   * ```
+   */
   takeSnapshots(): (Snapshot | null)[] {
     this.#aligned('take the scheduled snapshots', OPEN_ENDED);
     return this.#stack.takeScheduled().map((image) => image && Snapshot.of(image));
   }
 
-  /** Its layers, if each is idle or in the middle of something in `allowed`. */
+  /** Its layers. Throws unless each is idle, or in the middle of something in `allowed`. */
   #ready(action: string, allowed?: readonly ActivityKind[]): Stack {
     stackOf(this).assertCan(action, allowed);
     return this.#stack;
   }
 
-  /** Like `#ready`, and they have to stand at the same offsets. */
+  /** Like `#ready`, and it also throws unless all layers have the same row lengths. */
   #aligned(action: string, allowed?: readonly ActivityKind[]): Stack {
     stackOf(this).assertAligned(action, allowed);
     return this.#stack;
@@ -438,13 +772,13 @@ export abstract class Cache extends Handle {
     return stackOf(this).layers.map(({ spec }) => spec);
   }
 
-  /** Its layers, if it has a row for each of `lengths`, or no rows. */
+  /** Its layers. Throws unless it has a row for each of `lengths`, or no rows yet. */
   #forLengths(lengths: number[]): Stack {
     perRow('lengths', lengths, this.batchSize);
     return this.#stack;
   }
 
-  /** What does the rewind, or null if it cannot be done. */
+  /** A function that does the rewind, or null if it cannot be done. */
   #planRewind(position: unknown): (() => void) | null {
     const given = check.oneOrList('position', position, check.signedInteger);
     const stack = stackOf(this);

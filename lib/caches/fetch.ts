@@ -15,19 +15,26 @@ import { DESCRIPTION, type LayerCache, layerOf } from './layer-cache';
 
 /** The options of `fetch`. `Tensors` are those of its result. */
 export interface FetchOptions<Tensors> {
-  /** Gives all that the last `queries` columns see. Default: what the last one sees. */
-  queries?: number;
+  /**
+   * Fetches all that the last so many tokens see. It matters only for a window or chunks. Default
+   * 1.
+   */
+  queries?: number | undefined;
   /** Leaves out the positions before this one. */
-  start?: number;
-  /** Default `'BTHD'`. */
-  layout?: Layout;
-  /** Default: the cache's own, or `'f32'` for quantized values. */
-  dtype?: FloatType;
+  start?: number | undefined;
+  /** The order of the result's axes. Default `'BTHD'`. */
+  layout?: Layout | undefined;
+  /** The type of the result. Default: the cache's own, or `'f32'` if that is quantized. */
+  dtype?: FloatType | undefined;
   /** Tensors of exactly the result's shapes to fill, in place of new ones. */
-  out?: Partial<Tensors>;
+  out?: { [Name in keyof Tensors]?: Tensors[Name] | undefined } | undefined;
 }
 
-/** The caller's own copies. Disposing the result disposes the tensors that the fetch made. */
+/**
+ * What `fetch` gives: tensors that the caller owns, and `leftPad`, the number of columns of zeros
+ * that each row begins with. Disposing it disposes the tensors that the fetch made, and leaves
+ * those of `out`.
+ */
 export type Fetched<Tensors> = Tensors &
   OwnsTensors & {
     /** How many columns of zeros each row begins with. */
@@ -63,14 +70,19 @@ export function checkFetch(cache: LayerCache, options: unknown): FetchRequest {
   return request;
 }
 
-/** @internal Rows of a layer, and the counters that they will have at the commit. */
+/**
+ * @internal Rows to copy from, and the lengths that they will have when the transaction commits.
+ */
 export interface FetchSource {
   layer: Layer;
   rows: readonly Row[];
   counters: LayerCounters;
 }
 
-/** @internal Copies out the first source. Exact copies, which follow it, replace its last columns. */
+/**
+ * @internal Plans the copy of the first source into new tensors. Any further source holds the
+ * unquantized copies of `exactTokens`, which then overwrite the last columns.
+ */
 export function planFetch<Tensors>(
   [source, ...copies]: readonly FetchSource[],
   request: FetchRequest,
@@ -113,7 +125,7 @@ export function planFetch<Tensors>(
   return owning(result, made) as Fetched<Tensors>;
 }
 
-/** Of two ranges that end together. */
+/** The shorter of two ranges that have the same end. */
 function overlapOf(a: Range | undefined, b: Range | undefined): Range[] {
   return a && b ? [a.start > b.start ? a : b] : [];
 }

@@ -13,13 +13,12 @@ export interface HiddenTensors {
 }
 
 /**
- * The backbone's output for each token, for heads that read earlier ones: draft heads and pooling.
+ * A model's hidden state for each token, for whatever reads earlier ones: draft heads and pooling.
  *
  * @example
  * ```ts
- * using cache = new HiddenCache(device, { width: 4096 });
- * cache.append(hidden); // [batch, tokens, width]
- * using last = cache.fetch({ start: cache.offset - 1 });
+ * using states = new HiddenCache(device, { width: 4096, dtype: 'bf16' });
+ * console.log(states.width, states.bytesPerToken()); // 4096 8192
  * ```
  */
 export class HiddenCache extends TokenCache<HiddenTensors> {
@@ -41,13 +40,32 @@ export class HiddenCache extends TokenCache<HiddenTensors> {
     return 'hidden';
   }
 
-  /** Adds `[batch, tokens, width]` to every row. */
+  /**
+   * Adds `[batch, tokens, width]` to every row.
+   *
+   * @example
+   * ```ts
+   * using states = new HiddenCache(device, { width: 4096 });
+   * states.append(ones(1, 5, 4096));
+   * using last = states.fetch({ start: states.offset - 1 });
+   * console.log(last.hidden.shape); // [ 1, 1, 4096 ]
+   * ```
+   */
   append(hidden: AppendInput): void;
   append(hidden: AppendInput, stray?: unknown): void {
     append(this, [hidden], stray);
   }
 
-  /** `append`, then `fetch`. If either fails, neither happens. */
+  /**
+   * `append`, then `fetch`. If either fails, neither happens.
+   *
+   * @example
+   * ```ts
+   * using states = new HiddenCache(device, { width: 4096 });
+   * using all = states.appendAndFetch(ones(1, 5, 4096));
+   * console.log(all.hidden.shape); // [ 1, 5, 4096 ]
+   * ```
+   */
   appendAndFetch(
     hidden: AppendInput,
     options?: FetchOptions<HiddenTensors>,

@@ -22,9 +22,9 @@ import { TokenCache } from './token-cache';
 
 /** What a `KVCache` fetches. */
 export interface KVTensors {
-  /** `[batch, width, kvHeads, headDim]` */
+  /** `[batch, width, kvHeads, headDim]`, in the default layout. */
   keys: Tensor;
-  /** `[batch, width, kvHeads, valueDim]` */
+  /** `[batch, width, kvHeads, valueDim]`, in the default layout. */
   values: Tensor;
 }
 
@@ -33,43 +33,45 @@ export interface StoreTokenOptions {
   /** Holds the token's keys, all heads one after another. */
   key: Tensor;
   /** Where they begin in `key`, in bytes. Default 0. */
-  keyOffset?: number;
+  keyOffset?: number | undefined;
   /** Holds the token's values. It may be the same tensor. */
   value: Tensor;
   /** Where they begin in `value`, in bytes. Default 0. */
-  valueOffset?: number;
-  /** A position that the row holds, or its fill. */
+  valueOffset?: number | undefined;
+  /** A position that the row holds, to overwrite it, or the row's length, to add a token. */
   position: number;
-  /** Default 0. */
-  row?: number;
+  /** The row to write to. Default 0. */
+  row?: number | undefined;
 }
 
-/** Where a token lies. It is valid until the cache next changes. */
+/** Where a token lies in device memory. It is valid until the cache next changes. */
 export interface TokenLocation {
   /** The buffer that holds it. */
   buffer: DeviceBuffer;
-  /** Of its keys, in bytes. */
+  /** Where its keys begin in the buffer, in bytes. */
   keyOffset: number;
-  /** Of its values, in bytes. */
+  /** Where its values begin in the buffer, in bytes. */
   valueOffset: number;
 }
 
-/** Tokens that lie one after another, from a location. */
+/** A run of tokens that lie one after another in a buffer. The offsets are those of the first. */
 export interface PageTableEntry extends TokenLocation {
-  /** Of the first token. */
+  /** The position of the first token. */
   position: number;
-  /** How many there are. */
+  /** The number of tokens. */
   count: number;
 }
 
 /**
- * The keys and values of one attention layer: full, a sliding window with sinks, or chunks.
+ * The keys and values of one attention layer. A query sees all earlier tokens, or with `window` the
+ * latest ones and the sinks, or with `chunkSize` those of its own chunk.
  *
  * @example
  * ```ts
- * using cache = new KVCache(device, { kvHeads: 8, headDim: 128 });
- * cache.append(keys, values); // [batch, tokens, kvHeads, headDim]
- * using out = cache.attend(queries); // [batch, tokens, queryHeads, headDim]
+ * using layer = new KVCache(device, { kvHeads: 2, headDim: 64, dtype: 'q8', window: 512 });
+ * layer.append(keys, values);
+ * using out = layer.attend(queries);
+ * console.log(layer.valueDtype, layer.window, out.shape); // q8 512 [ 1, 1, 8, 64 ]
  * ```
  */
 export class KVCache extends TokenCache<KVTensors> {
@@ -115,21 +117,48 @@ export class KVCache extends TokenCache<KVTensors> {
     return 'kv';
   }
 
-  /** How many positions the latest token sees: all, its sinks and window, or those of its chunk. */
+  /**
+   * How many positions the latest token sees: all of them, or its sinks and window, or those of its
+   * chunk.
+   *
+   * @example
+   * ```ts
+   * using layer = new KVCache(device, { kvHeads: 2, headDim: 64, window: 8, sinks: 2 });
+   * layer.append(ones(1, 50, 2, 64), ones(1, 50, 2, 64));
+   * console.log(layer.offset, layer.effectiveLength); // 50 10
+   * ```
+   */
   get effectiveLength(): number {
     return countPositions(layerOf(this).spec.retention.neededAt(this.offset));
   }
 
   /**
-   * Adds `[batch, tokens, kvHeads, dim]` to every row, converted to the cache's types. In a step it
-   * takes `[1, step.tokens, kvHeads, dim]`, and gives each row its own.
+   * Adds tokens to every row, converted or quantized to the cache's types. Keys are
+   * `[batch, tokens, kvHeads, headDim]`, with RoPE already applied, and values
+   * `[batch, tokens, kvHeads, valueDim]`. In a step they are `[1, step.tokens, …]`, and each row
+   * gets its own.
+   *
+   * @example
+   * ```ts
+   * cache.append(ones(1, 5, 2, 64), ones(1, 5, 2, 64));
+   * cache.append(new Float32Array(2 * 64), new Float32Array(2 * 64));
+   * console.log(cache.offset); // 16
+   * ```
    */
   append(keys: AppendInput, values: AppendInput): void;
   append(keys: AppendInput, values: AppendInput, stray?: unknown): void {
     append(this, [keys, values], stray);
   }
 
-  /** `append`, then a `fetch` of all that the new tokens see. If either fails, neither happens. */
+  /**
+   * `append`, then a `fetch` of all that the new tokens see. If either fails, neither happens.
+   *
+   * @example
+   * ```ts
+   * using all = cache.appendAndFetch(keys, values);
+   * console.log(all.keys.shape); // [ 1, 11, 2, 64 ]
+   * ```
+   */
   appendAndFetch(
     keys: AppendInput,
     values: AppendInput,
@@ -139,17 +168,35 @@ export class KVCache extends TokenCache<KVTensors> {
   }
 
   /**
-   * Causal attention of `[batch, n, queryHeads, headDim]`, the queries of the last `n` columns, over
-   * the cache in place. Gives `[batch, n, queryHeads, valueDim]`, with zeros for padding. In a step
-   * the queries are `[1, step.tokens, queryHeads, headDim]`, and may be a bare `Float32Array`.
+   * Causal attention over the cache, read in place. Append first, and then pass the queries of the
+   * last `n` tokens, as `[batch, n, queryHeads, headDim]`. `queryHeads` is a multiple of `kvHeads`.
+   * The result is `[batch, n, queryHeads, valueDim]`, with zeros for padding, and is the caller's
+   * to dispose. In a step the queries are `[1, step.tokens, …]`, and may be a bare `Float32Array`.
+   *
+   * Sums are taken in f32, in an order that depends on the threads and on the rest of the batch, so
+   * the last bits of a result do too.
+   *
+   * @example
+   * ```ts
+   * cache.append(keys, values);
+   * using out = cache.attend(queries, { softcap: 50 });
+   * console.log(out.shape); // [ 1, 1, 8, 64 ]
+   * ```
    */
   attend(queries: Input | Float32Array, options?: AttendOptions): Tensor {
     return attend(this, queries, options);
   }
 
   /**
-   * Writes one token of one row from device tensors: with a blit, or with a kernel if the types
-   * differ. The fill becomes `max(fill, position + 1)`.
+   * Writes one token of one row from tensors on the device, converting it if the types differ. It
+   * overwrites a position that the row holds, or adds one at the row's end.
+   *
+   * @example
+   * ```ts
+   * using token = device.tensor(new Float32Array(256), [256], 'f16');
+   * cache.store({ key: token, value: token, valueOffset: 256, position: 10 });
+   * console.log(cache.offset); // 11
+   * ```
    */
   store(options: StoreTokenOptions): void {
     const keys = ['key', 'keyOffset', 'value', 'valueOffset', 'position', 'row'] as const;
@@ -167,14 +214,33 @@ export class KVCache extends TokenCache<KVTensors> {
     stackOf(this).change((each, tx) => planStore(each, index, position, tensors, tx));
   }
 
-  /** Where a token lies, for an engine's own kernels. To write there, call `beginWrite` first. */
+  /**
+   * Where a token lies, for an engine's own kernels to read. Only the positions of a `beginWrite`
+   * or of an open step may be written, since others may be shared. The page stays where it is until
+   * the cache next changes.
+   *
+   * @example
+   * ```ts
+   * const { buffer, valueOffset } = cache.locate(3);
+   * console.log(buffer.readInto(new Uint16Array(1), valueOffset)[0].toString(16)); // 3c00
+   * ```
+   */
   locate(position: number, row = 0): TokenLocation {
     const [held, { start, end }] = this.#locatable(row);
     const at = this.#heldPosition(position, start, end);
     return this.#locationOf(held.extentsIn(at, at + 1)[0]);
   }
 
-  /** Where all that a row can attend lies, in position order, a begun write or step included. */
+  /**
+   * Where all the tokens lie that a row can attend to, as runs in the order of their positions. It
+   * includes the positions of a `beginWrite` or of an open step. For a window it may also list
+   * older positions that are kept for rewinding, so mask by `position`.
+   *
+   * @example
+   * ```ts
+   * for (const run of cache.pageTable(0)) console.log(run.position, run.count); // 0 10
+   * ```
+   */
   pageTable(row = 0): PageTableEntry[] {
     const [held, { start, end }] = this.#locatable(row);
     return layerOf(this)
@@ -187,7 +253,16 @@ export class KVCache extends TokenCache<KVTensors> {
       }));
   }
 
-  /** Makes the next `tokens` positions of every row private and locatable, for an engine to write. */
+  /**
+   * Gives every row room for `tokens` more positions, in pages that it shares with nobody, for an
+   * engine's own kernels to write. `locate` and `pageTable` then find them.
+   *
+   * @example
+   * ```ts
+   * cache.beginWrite(4);
+   * console.log(cache.offset, cache.pageTable()[0].count); // 10 14
+   * ```
+   */
   beginWrite(tokens: number): void {
     check.integer('tokens', tokens, 1);
     const layer = this.#forEngine();
@@ -196,14 +271,22 @@ export class KVCache extends TokenCache<KVTensors> {
   }
 
   /**
-   * Advances the fill over the positions of `beginWrite`, all of which must have been written. In a
-   * step, whose positions are locatable from its start, it takes the place of `append`.
+   * Makes the positions of `beginWrite` part of their rows. The engine must have written all of
+   * them. A step needs no `beginWrite`: write its positions, and call this in place of `append`.
+   *
+   * @example
+   * ```ts
+   * cache.beginWrite(4);
+   * // The engine's kernels write to cache.locate(10) and on.
+   * cache.commitWrite();
+   * console.log(cache.offset); // 14
+   * ```
    */
   commitWrite(): void {
     commitWrite(this.#forEngine());
   }
 
-  /** Its layer, if that holds tokens as an engine's own kernels would read and write them. */
+  /** Its layer. Throws if tokens are stored in a way that an engine's kernels would not expect. */
   #forEngine(): Layer {
     const [layer, exact] = stackOf(this).layers;
     if (!exact && !layer.spec.planes.some(({ rotated }) => rotated)) return layer;
@@ -236,7 +319,7 @@ export class KVCache extends TokenCache<KVTensors> {
     };
   }
 
-  /** A position before `end` that is a sink or no older than `oldest`. */
+  /** Checks a position: it is before `end`, and is a sink or no older than `oldest`. */
   #heldPosition(value: unknown, oldest: number, end: number): number {
     const position = check.index('position', value, end);
     if (position < this.sinks || position >= oldest) return position;

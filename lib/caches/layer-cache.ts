@@ -1,5 +1,5 @@
 import { contextOf, type Device } from '../device/device';
-import { Lifetime } from '../device/handle';
+import { baseClassError, Lifetime, SUMMARY } from '../device/handle';
 import type { Rotary } from '../device/packet';
 import { checkWidths, type Description, specsOf } from '../models/description';
 import { Layer } from '../sequence/layer';
@@ -11,12 +11,23 @@ import { checkShift } from './rope';
 /** @internal */
 export const DESCRIPTION = Symbol('description');
 
-/** A cache of one layer. */
+/** The options that `console.log` shows, of those that a cache has. */
+const SHOWN = ['kvHeads', 'headDim', 'kvLoraRank', 'width', 'dtype', 'window', 'chunkSize'];
+
+/**
+ * The base class of the caches of one layer, which are all but `ModelCache`.
+ *
+ * @example
+ * ```ts
+ * console.log(cache instanceof LayerCache, new ModelCache([cache]) instanceof LayerCache); // true false
+ * ```
+ */
 export abstract class LayerCache extends Cache {
   readonly #description: Description;
 
   /** @internal */
   constructor(device: Device, description: Description) {
+    if (!description?.spec) throw baseClassError(new.target.name);
     checkWidths(description.spec);
     const specs = specsOf(description);
     const layers = specs.map((spec) => new Layer(contextOf(device), spec));
@@ -31,7 +42,13 @@ export abstract class LayerCache extends Cache {
     return this.#description;
   }
 
-  /** Names the kind of cache, such as `kv:full` or `kv:mla:target:dsa`. */
+  /** @internal */
+  override get [SUMMARY](): object {
+    const shown = Object.entries(this).filter(([name, value]) => SHOWN.includes(name) && value);
+    return { ...Object.fromEntries(shown), ...super[SUMMARY] };
+  }
+
+  /** Names the kind of attention, such as `kv:full` or `kv:mla:target:dsa`. */
   signature(): string {
     return this.#description.spec.signature;
   }

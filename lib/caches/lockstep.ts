@@ -9,7 +9,7 @@ import { perRow } from './arguments';
 /** A number for every row, or one for each. */
 type PerRow = number | number[];
 
-/** Each layer's position for each row, or null if one cannot go back to it. */
+/** For each layer, the position that each of its rows goes back to. Null if any row cannot. */
 export function rewindTargets(layers: readonly Layer[], position: PerRow): number[][] | null {
   const targets = layers.map(({ rows }) => perRow('position', position, rows.length));
   const possible = layers.every(({ spec, rows }, layer) =>
@@ -21,8 +21,8 @@ export function rewindTargets(layers: readonly Layer[], position: PerRow): numbe
 }
 
 /**
- * In a padded prefill or a round, the one rewind is to where it began. This says whether every
- * layer can go back there, or is undefined if `position` is elsewhere.
+ * A padded prefill or a round can be rewound only to where it began. If `position` is that place,
+ * this says whether every layer can still go back there. For any other it is undefined.
  */
 export function canUndoTo(layers: readonly Layer[], position: PerRow): boolean | undefined {
   const isStart = ({ activity, rows }: Layer): boolean => {
@@ -35,7 +35,7 @@ export function canUndoTo(layers: readonly Layer[], position: PerRow): boolean |
   return layers.every((layer) => layer.rows.every((row) => canRollBack(layer, row)));
 }
 
-/** Each layer's position for each row, once that keeps so many tokens of its round. */
+/** For each layer, the length of each row if it keeps `keep` of the tokens of its round. */
 export function rollbackTargets(layers: readonly Layer[], keep: PerRow): number[][] {
   return layers.map(({ rows, spec }) => {
     if (rows.length === 0) for (const count of [keep].flat()) check.index('keep', count, 1);

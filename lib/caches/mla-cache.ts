@@ -27,27 +27,33 @@ export interface MLATensors {
 
 /** The options of `MLACache.attend`. */
 export interface MLAAttendOptions {
-  /** Multiplies each dot product. It depends on the head size before absorption, so it has no default. */
+  /**
+   * Multiplies each dot product. It follows from the model's head size, which the cache does not
+   * know, so it has no default.
+   */
   scale: number;
-  /** i32 `[batch, n, k]`: each query sees only these positions. -1 and later positions are skipped. */
-  indices?: Input;
+  /**
+   * i32 `[batch, n, k]`: each query sees only these positions. -1 is skipped, and so is a position
+   * that the query could not see anyway.
+   */
+  indices?: Input | undefined;
   /** The type of the result, which is rounded once. Default `'f32'`. */
-  dtype?: FloatType;
+  dtype?: FloatType | undefined;
   /** A tensor of the result's shape and type to fill, in place of a new one. */
-  out?: Tensor;
+  out?: Tensor | undefined;
 }
 
 const INDEX_PLANE = 2;
 
 /**
- * Multi-head latent attention, as in DeepSeek and GLM: a latent, a RoPE key and an optional index
- * key for each token, which advance together or not at all.
+ * Multi-head latent attention, as in DeepSeek and GLM. For each token it keeps a compressed latent
+ * and a RoPE key, which all heads share. With `dsa` it also keeps the index key of DeepSeek sparse
+ * attention (DSA).
  *
  * @example
  * ```ts
- * using cache = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
- * cache.append(latent, rope);
- * using out = cache.attend(queryLatent, queryRope, { scale: 192 ** -0.5 });
+ * using mla = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+ * console.log(mla.kvLoraRank, mla.dtype, mla.bytesPerToken()); // 512 f32 2304
  * ```
  */
 export class MLACache extends TokenCache<MLATensors> {
@@ -59,7 +65,7 @@ export class MLACache extends TokenCache<MLATensors> {
   declare readonly dsa: { readonly headDim: number } | undefined;
   /** Whether it serves the model itself or multi-token prediction. */
   declare readonly role: 'target' | 'mtp';
-  /** How its planes are stored. */
+  /** How its values are stored. */
   declare readonly dtype: FloatType;
   /** The most tokens that a row may have, if the constructor set that. */
   declare readonly maxTokens: number | undefined;
@@ -75,20 +81,46 @@ export class MLACache extends TokenCache<MLATensors> {
     return 'mla';
   }
 
-  /** The `byteLength` of `batch` rows of `tokens` each. It needs no device. */
+  /**
+   * The `byteLength` of `batch` rows of `tokens` each. It needs no device.
+   *
+   * @example
+   * ```ts
+   * console.log(MLACache.projectedByteLength({ kvLoraRank: 512, ropeHeadDim: 64 }, 1, 1000)); // 2304000
+   * ```
+   */
   static projectedByteLength(geometry: MLACacheOptions, batch: number, tokens: number): number {
     const { spec } = geometry instanceof MLACache ? geometry[DESCRIPTION] : describeMLA(geometry);
     const count = check.integer('batch', batch) * check.integer('tokens', tokens);
     return check.safeSize(`${batch} rows of ${tokens} tokens`, count * tokenBytes(spec));
   }
 
-  /** Adds `[batch, tokens, size]` of each to every row. `dsa` is given exactly if the cache has it. */
+  /**
+   * Adds tokens to every row. Each input is `[batch, tokens, size]`. Give `dsa`, the index keys, if
+   * the cache was made with that option, and only then.
+   *
+   * @example
+   * ```ts
+   * using mla = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+   * mla.append(ones(1, 5, 512), ones(1, 5, 64));
+   * console.log(mla.offset); // 5
+   * ```
+   */
   append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null): void;
   append(latent: AppendInput, rope: AppendInput, dsa?: AppendInput | null, stray?: unknown): void {
     append(this, this.#inputs(latent, rope, dsa), stray);
   }
 
-  /** `append`, then `fetch`. If either fails, neither happens. */
+  /**
+   * `append`, then `fetch`. If either fails, neither happens.
+   *
+   * @example
+   * ```ts
+   * using mla = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+   * using all = mla.appendAndFetch(ones(1, 5, 512), ones(1, 5, 64));
+   * console.log(all.latent.shape, all.dsa); // [ 1, 5, 512 ] null
+   * ```
+   */
   appendAndFetch(
     latent: AppendInput,
     rope: AppendInput,
@@ -98,7 +130,16 @@ export class MLACache extends TokenCache<MLATensors> {
     return appendAndFetch(this, this.#inputs(latent, rope, dsa), options);
   }
 
-  /** Replaces all rows by those of the inputs, which hold exactly `offset` tokens each. */
+  /**
+   * Replaces all rows by those of the inputs, which hold exactly `offset` tokens each.
+   *
+   * @example
+   * ```ts
+   * using mla = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+   * mla.restoreCompressedState(ones(2, 5, 512), ones(2, 5, 64), null, 5);
+   * console.log(mla.rowOffsets); // [ 5, 5 ]
+   * ```
+   */
   restoreCompressedState(latent: Input, rope: Input, dsa: Input | null, offset: number): void {
     check.integer('offset', offset);
     const tensors = tensorsOf(layerOf(this), this.#inputs(latent, rope, dsa), 0);
@@ -111,9 +152,19 @@ export class MLACache extends TokenCache<MLATensors> {
   }
 
   /**
-   * Causal attention in compressed form, for queries of `[batch, n, heads, kvLoraRank]` and
-   * `[batch, n, heads, ropeHeadDim]`. Gives `[batch, n, heads, kvLoraRank]`: the caller applies
-   * the value projection. Per-head keys and values are never made.
+   * Causal attention on the latents themselves, so that keys and values are never made for each
+   * head. `queryLatent` is `[batch, n, heads, kvLoraRank]`, the queries already multiplied by the
+   * key projection, and `queryRope` is `[batch, n, heads, ropeHeadDim]`. The result is
+   * `[batch, n, heads, kvLoraRank]`, to which the caller applies the value projection. As with a
+   * `KVCache`, its last bits depend on the threads and the batch.
+   *
+   * @example
+   * ```ts
+   * using mla = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64 });
+   * mla.append(ones(1, 5, 512), ones(1, 5, 64));
+   * using out = mla.attend(ones(1, 1, 8, 512), ones(1, 1, 8, 64), { scale: 192 ** -0.5 });
+   * console.log(out.shape); // [ 1, 1, 8, 512 ]
+   * ```
    */
   attend(
     queryLatent: Input | Float32Array,
@@ -154,9 +205,19 @@ export class MLACache extends TokenCache<MLATensors> {
   }
 
   /**
-   * For each of `[batch, n, heads, dsa.headDim]`, the `k` positions that it can see with the highest
-   * sum over heads of `weight * relu(query . key)`, for weights of `[batch, n, heads]`. Gives i32
-   * `[batch, n, k]`, best first, with ties to the earlier position and -1 where unused.
+   * Sparse attention's choice of `k` positions for each query, to pass to `attend` as `indices`.
+   * `indexQueries` is `[batch, n, heads, dsa.headDim]` and `headWeights` is `[batch, n, heads]`. A
+   * position's score is the sum over heads of `weight * relu(query · key)`. The result is i32
+   * `[batch, n, k]`, best first, with ties going to the earlier position. Where a query sees fewer
+   * than `k` positions, the rest is -1.
+   *
+   * @example
+   * ```ts
+   * using mla = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64, dsa: { headDim: 128 } });
+   * mla.append(ones(1, 3, 512), ones(1, 3, 64), ones(1, 3, 128));
+   * using indices = mla.selectTopK(ones(1, 1, 4, 128), ones(1, 1, 4), 4);
+   * console.log(indices.readInto(new Int32Array(4)).join(' ')); // 0 1 2 -1
+   * ```
    */
   selectTopK(indexQueries: Input, headWeights: Input, k: number): Tensor {
     const layer = layerOf(this);

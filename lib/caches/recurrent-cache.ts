@@ -14,7 +14,7 @@ import { LayerCache, layerOf } from './layer-cache';
 
 /** The states part of the way through an update. */
 export interface Intermediate {
-  /** How many of the update's tokens they have seen; in a step, of each row's own. */
+  /** How many of the update's tokens the states have seen. In a step, of each row's own tokens. */
   tokens: number;
   /** As for `update`. */
   states: readonly AppendInput[];
@@ -22,25 +22,29 @@ export interface Intermediate {
 
 /** The options of `RecurrentCache.update`. */
 export interface UpdateOptions {
-  /** Ascending. They are kept where a scheduled snapshot, a step or a round can use them. */
-  intermediates?: readonly Intermediate[];
+  /**
+   * States from within the update, in ascending order of `tokens`. One is kept if a scheduled
+   * snapshot is due there, or if a step or a round may go back to it.
+   */
+  intermediates?: readonly Intermediate[] | undefined;
 }
 
-/** The caller's own copies. Disposing the result disposes them. */
+/** What a `RecurrentCache` fetches: copies that the caller owns. Disposing it disposes them. */
 export interface RecurrentStates extends OwnsTensors {
   /** `[batch, …shape]` for each shape. A row that has seen no token is zeros. */
   states: Tensor[];
 }
 
 /**
- * State of a fixed size: convolution, SSM or delta rule. It cannot be rewound, so it goes back only
- * to where a state was kept: a snapshot's end, or the end of an `update` within a round.
+ * State of a fixed size, as in a convolution, a state-space model or a delta rule. A state sums up
+ * all earlier tokens, so none can be taken out again. The cache goes back only to 0, or to where a
+ * state was kept: the end of a snapshot or, within a step or a round, the end of an `update` or one
+ * of its `intermediates`.
  *
  * @example
  * ```ts
- * using cache = new RecurrentCache(device, { shapes: [[3, 8192], [32, 128, 128]] });
- * cache.update([convolution, delta], tokens);
- * using current = cache.fetch();
+ * using state = new RecurrentCache(device, { shapes: [[3, 256], [4, 16, 16]], dtype: ['f16', 'f32'] });
+ * console.log(state.shapes.length, state.projectedBytes(1_000_000)); // 2 5632
  * ```
  */
 export class RecurrentCache extends LayerCache {
@@ -50,7 +54,7 @@ export class RecurrentCache extends LayerCache {
   declare readonly dtype: FloatType | readonly FloatType[];
 
   /** Each option reads back as a property. */
-  constructor(device: Device, options: RecurrentCacheOptions) {
+  constructor(device: Device, options: RecurrentCacheOptions<ArrayLike<number>>) {
     contextOf(device);
     super(device, describeRecurrent(options));
   }
@@ -61,8 +65,19 @@ export class RecurrentCache extends LayerCache {
   }
 
   /**
-   * Replaces every row's states by `[batch, …shape]`, those after `tokens` more columns. In a step
-   * they are each row's after its own tokens, and `tokens` may be left out.
+   * Replaces every row's states by those after `tokens` more tokens. `states` has an input of
+   * `[batch, …shape]` for each shape. In a step or a padded prefill, give each row's state after
+   * its own last token; a row with no token keeps the state that it has. In a step, `tokens` may be
+   * left out.
+   *
+   * @example
+   * ```ts
+   * using state = new RecurrentCache(device, { shapes: [[16]] });
+   * state.specRoundBegin();
+   * state.update([ones(1, 16)], 3, { intermediates: [{ tokens: 1, states: [ones(1, 16)] }] });
+   * state.specRoundRollback(1);
+   * console.log(state.offset); // 1
+   * ```
    */
   update(states: readonly AppendInput[], tokens?: number, options?: UpdateOptions): void {
     const total = this.#columnsOf(tokens);
@@ -95,7 +110,17 @@ export class RecurrentCache extends LayerCache {
     );
   }
 
-  /** Copies of the current states. Throws `ERR_STATE` if no row has seen a token. */
+  /**
+   * Copies of the current states. It throws `ERR_STATE` if no row has seen a token.
+   *
+   * @example
+   * ```ts
+   * using state = new RecurrentCache(device, { shapes: [[16]] });
+   * state.update([ones(1, 16)], 100);
+   * using current = state.fetch();
+   * console.log(current.states[0].shape); // [ 1, 16 ]
+   * ```
+   */
   fetch(): RecurrentStates {
     const layer = layerOf(this);
     const { context } = layer;

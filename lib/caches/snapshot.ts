@@ -7,14 +7,16 @@ import { expected, MetalKVError } from '../util/errors';
 const IMAGE = Symbol('image');
 
 /**
- * Positions `[start, end)` of a cache, which no later write can change. It shares the cache's pages
- * and outlives it. Of a windowed or recurrent layer it holds the window or state at `end`.
+ * The positions `[start, end)` of a cache, which no later write can change. `cache.snapshot()`
+ * makes one. It shares the cache's pages, so it copies nothing, and it outlives the cache. Whatever
+ * its start, it holds a windowed layer's sinks and whole window at `end`, and a recurrent layer's
+ * state at `end`.
  *
  * @example
  * ```ts
- * using checkpoint = cache.snapshot();
- * cache.append(keys, values);
- * cache.restore(checkpoint);
+ * using snapshot = cache.snapshot();
+ * cache.dispose();
+ * console.log(snapshot?.start, snapshot?.end, snapshot?.byteLength); // 0 10 16384
  * ```
  */
 export class Snapshot extends Handle {
@@ -42,15 +44,22 @@ export class Snapshot extends Handle {
     return this.#image;
   }
 
-  /** Every page that it holds, whole, whether or not others hold it too. */
+  /** The size of every page that it holds, whole, whether or not others hold it too. */
   get byteLength(): number {
     assertLive(this);
     return this.#image.byteLength;
   }
 
   /**
-   * Consumes it, and gives the parts before `at` and from there on; an empty part is `null`. Windows
-   * and recurrent state stay with the second part.
+   * Cuts it in two at position `at`, and disposes the original. An empty part is `null`. Windows
+   * and recurrent states go to the second part, so the first part of such a snapshot cannot be
+   * restored, only merged back.
+   *
+   * @example
+   * ```ts
+   * const [before, after] = cache.snapshot()!.split(4);
+   * console.log(before?.end, after?.start, after?.end); // 4 4 10
+   * ```
    */
   split(at: number): [Snapshot | null, Snapshot | null] {
     assertLive(this);
@@ -70,8 +79,15 @@ export class Snapshot extends Handle {
   }
 
   /**
-   * Joins `child` to the `parent` that ends where it starts, and consumes both. If either is `null`,
-   * the other is disposed and the result is `null`.
+   * Joins `child` to the `parent` that ends where it starts, and disposes both. If either is
+   * `null`, the other is disposed and the result is `null`.
+   *
+   * @example
+   * ```ts
+   * const [before, after] = cache.snapshot()!.split(4);
+   * using whole = Snapshot.merge(before, after);
+   * console.log(whole?.start, whole?.end); // 0 10
+   * ```
    */
   static merge(parent: Snapshot | null, child: Snapshot | null): Snapshot | null {
     const first = parent === null ? null : imageOf('parent', parent);

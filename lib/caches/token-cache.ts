@@ -8,15 +8,33 @@ import { LayerCache, layerOf } from './layer-cache';
 
 /** The options of `makeMask`. */
 export interface MaskOptions {
-  /** A window to apply on top of the cache's own. */
-  window?: number;
+  /**
+   * Hides all but each query's last so many positions, besides what the cache's own window hides.
+   */
+  window?: number | undefined;
 }
 
-/** A cache with a value for each token, in one or more planes. */
+/**
+ * The base class of the caches that keep something for each token: `KVCache`, `MLACache` and
+ * `HiddenCache`. `Tensors` is what they fetch.
+ *
+ * @example
+ * ```ts
+ * console.log(cache instanceof TokenCache); // true
+ * ```
+ */
 export abstract class TokenCache<Tensors> extends LayerCache {
   /**
-   * Copies of what it holds, as `[batch, width, …]` in time order, padded with zeros on the left.
-   * Throws `ERR_STATE` if it holds nothing.
+   * Copies the tokens out, into tensors of `[batch, width, …]` that the caller owns. `width` is the
+   * most that one row gives, and shorter rows are padded with zeros on the left. Tokens are in the
+   * order of their positions; a window gives its sinks and then its window. It throws `ERR_STATE`
+   * if the cache is empty. `attend` needs no fetch.
+   *
+   * @example
+   * ```ts
+   * using all = cache.fetch({ layout: 'BHTD' });
+   * console.log(all.keys.shape, all.leftPad); // [ 1, 2, 10, 64 ] [ 0 ]
+   * ```
    */
   fetch(options?: FetchOptions<Tensors>): Fetched<Tensors> {
     const request = checkFetch(this, options);
@@ -28,7 +46,15 @@ export abstract class TokenCache<Tensors> extends LayerCache {
     return Transaction.run((tx) => planFetch(sources, request, tx));
   }
 
-  /** Like `fetch`, for one row and without padding. */
+  /**
+   * Like `fetch`, for one row, and so without padding.
+   *
+   * @example
+   * ```ts
+   * using tail = cache.fetchRow(0, { start: 7 });
+   * console.log(tail.values.shape); // [ 1, 3, 2, 64 ]
+   * ```
+   */
   fetchRow(row: number, options?: FetchOptions<Tensors>): Fetched<Tensors> {
     const request = checkFetch(this, options);
     const sources = stackOf(this).layers.map((layer) => {
@@ -39,8 +65,15 @@ export abstract class TokenCache<Tensors> extends LayerCache {
   }
 
   /**
-   * Which columns of `fetch({ queries })` each of the last `queries` columns sees. Ask after the
-   * append. A padding query sees one column, so that a softmax over it stays finite.
+   * The attention mask, for an engine that computes attention itself. It says which columns of
+   * `fetch({ queries })` each of the last `queries` tokens sees, so ask after appending them. A
+   * query that is padding sees the first column, so that a softmax over it stays finite.
+   *
+   * @example
+   * ```ts
+   * const mask = cache.makeMask(2);
+   * console.log(mask.shape, mask.data.join('')); // [ 1, 2, 10 ] 11111111101111111111
+   * ```
    */
   makeMask(queries: number, options?: MaskOptions): Mask {
     check.integer('queries', queries, 1);

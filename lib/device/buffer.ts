@@ -4,13 +4,21 @@ import { expected, MetalKVError } from '../util/errors';
 import type { Context } from './context';
 import { rawBytes } from './driver';
 
-/** A device buffer that holds cache pages. Pass its `handle` to an engine's addon. */
+/**
+ * A buffer in which pages lie, as `locate` and `pageTable` give it.
+ *
+ * @example
+ * ```ts
+ * const { buffer, keyOffset } = cache.locate(0);
+ * console.log(keyOffset < buffer.byteLength, buffer === cache.locate(9).buffer); // true true
+ * ```
+ */
 export class DeviceBuffer {
   static readonly #known = new WeakMap<Slab, DeviceBuffer>();
 
   /** The size of the whole buffer, which other pages may share. */
   readonly byteLength: number;
-  /** For `get_buffer` in `metal_kv.h`. */
+  /** For an engine's addon, to pass to `get_buffer` in `metal_kv.h`. */
   readonly handle: object;
   readonly #context: Context;
   readonly #slab: Slab;
@@ -29,7 +37,15 @@ export class DeviceBuffer {
     return buffer;
   }
 
-  /** Fills `target` with the raw bytes from `byteOffset` on, once queued work has written them. */
+  /**
+   * Fills `target` with the raw bytes from `byteOffset` on, once queued work has written them.
+   *
+   * @example
+   * ```ts
+   * const { buffer, keyOffset } = cache.locate(0);
+   * console.log(buffer.readInto(new Uint8Array(2), keyOffset).join(' ')); // 0 60
+   * ```
+   */
   readInto<T extends ArrayBufferView>(target: T, byteOffset = 0): T {
     this.#context.driver.assertUsable();
     if (this.#slab.isIdle) {

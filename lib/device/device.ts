@@ -8,21 +8,33 @@ import { checkLength, checkShape, Tensor } from './tensor';
 
 /** The options of `openDevice`. */
 export interface DeviceOptions {
-  /** Default: `METAL_KV_BACKEND`, else `'auto'`, which is Metal on Apple Silicon and else the CPU. */
-  backend?: 'auto' | Backend;
-  /** The most bytes to hold from the system. Default: half of the memory, or of Metal's working set. */
-  memoryLimit?: number;
-  /** The most threads that the CPU backend keeps busy. Default: one for each core, up to 8. On a Mac only performance cores count. */
-  threads?: number;
-  /** Tokens in a page. Results never depend on it. Default 32. */
-  pageTokens?: number;
+  /**
+   * Which to open. `'auto'` is Metal on Apple Silicon, and the CPU elsewhere. Default: the
+   * environment's `METAL_KV_BACKEND`, or else `'auto'`.
+   */
+  backend?: 'auto' | Backend | undefined;
+  /**
+   * The most bytes to take from the system, at least 64 KiB. Default: half of the machine's or the
+   * container's memory, and on Metal half of the GPU's working set.
+   */
+  memoryLimit?: number | undefined;
+  /**
+   * The most threads that the CPU backend keeps busy. Default: one for each core, up to 8. On a Mac
+   * only performance cores count.
+   */
+  threads?: number | undefined;
+  /** The number of tokens in a page. What a cache holds never depends on it. Default 32. */
+  pageTokens?: number | undefined;
 }
 
 /** What `Device.memory` reports. */
 export interface MemoryUsage {
-  /** Each live page and tensor, counted once however many hold it. */
+  /** The pages and tensors that are in use, each counted once however many hold it. */
   usedBytes: number;
-  /** What is held from the system. No call leaves it above `limitBytes`. */
+  /**
+   * All that is held from the system: used or free, with the staging memory for inputs and Metal's
+   * workspace. No call leaves it above `limitBytes`.
+   */
   reservedBytes: number;
   /** The memory limit. */
   limitBytes: number;
@@ -32,7 +44,7 @@ export interface MemoryUsage {
   evictableBytes: number;
   /** Pages that `initialize` has set aside, and that no token has used yet. */
   promisedBytes: number;
-  /** Live device buffers. */
+  /** The number of buffers that pages and tensors lie in, and of the device's own. */
   buffers: number;
 }
 
@@ -40,7 +52,7 @@ export interface MemoryUsage {
 export interface DeviceStats {
   /** Bytes moved from one cache page to another. */
   bytesCopied: number;
-  /** Kernels and blits; on the CPU, operations. */
+  /** On Metal, the kernels and copies that were encoded. On the CPU, the operations that ran. */
   dispatches: number;
   /** Metal command buffers; none on the CPU. */
   commandBuffers: number;
@@ -49,7 +61,15 @@ export interface DeviceStats {
 const CONTEXT = Symbol('context');
 const MIN_MEMORY_LIMIT = 65536;
 
-/** A backend and its memory. It owns every tensor, cache and snapshot that is made on it. */
+/**
+ * A backend and its memory. `openDevice` makes one. It owns every tensor, cache and snapshot that
+ * is made on it. They all belong to the thread that opened it, so each worker opens its own.
+ *
+ * @example
+ * ```ts
+ * console.log(device.backend, device.name, device.disposed); // … false
+ * ```
+ */
 export class Device {
   /** The backend that was opened. */
   readonly backend: Backend;
@@ -85,26 +105,56 @@ export class Device {
     return this.#context.driver.closed;
   }
 
-  /** For `metalkv_get_api` in `metal_kv.h`. */
+  /** For an engine's addon, to pass to `metalkv_get_api` in `metal_kv.h`. */
   get handle(): object {
     return contextOf(this).driver.handle;
   }
 
-  /** Copies `data` to the device. Floats are converted to `dtype`; a `Uint16Array` is raw bits. */
-  tensor(data: HostData, shape: readonly number[], dtype?: TensorType): Tensor {
+  /**
+   * Copies `data` to the device. Floats are converted to `dtype`, which is by default the array's
+   * own type, or `'f32'` for plain numbers. A `Uint16Array` is taken as raw bits, so it needs a
+   * `dtype` of `'f16'` or `'bf16'`.
+   *
+   * @example
+   * ```ts
+   * using tensor = device.tensor([1, 2, 3, 4], [2, 2], 'f16');
+   * console.log(tensor); // Tensor { shape: [ 2, 2 ], dtype: 'f16', size: 4 }
+   * ```
+   */
+  tensor(data: HostData, shape: ArrayLike<number>, dtype?: TensorType): Tensor {
     const sizes = checkShape('shape', shape);
     const values = hostValues('data', data, dtype);
     checkLength('data', values.array.length, sizes);
     return Tensor.upload(contextOf(this), values, sizes);
   }
 
-  /** A tensor over an engine's own memory, from `wrap` in `metal_kv.h`. Nothing is copied. */
-  wrap(memory: object, shape: readonly number[], dtype: TensorType = 'f32'): Tensor {
+  /**
+   * A tensor over an engine's own memory, without a copy. `memory` is what `wrap` in `metal_kv.h`
+   * gave the engine's addon.
+   *
+   * @example
+   * ```js
+   * // Needs an engine
+   * const device = require('metal-kv').openDevice();
+   * const engine = require('./engine.node');
+   *
+   * const memory = engine.wrap(device.handle, engine.allocate(device.handle, 64), 64);
+   * console.log(device.wrap(memory, [4, 4], 'f32').byteLength); // 64
+   * ```
+   */
+  wrap(memory: object, shape: ArrayLike<number>, dtype: TensorType = 'f32'): Tensor {
     const sizes = checkShape('shape', shape);
     return Tensor.adopt(contextOf(this), memory, sizes, check.oneOf('dtype', dtype, TENSOR_TYPES));
   }
 
-  /** How much memory it holds. */
+  /**
+   * How much memory it holds, and how much is left.
+   *
+   * @example
+   * ```ts
+   * console.log(device.memory().usedBytes); // 16384
+   * ```
+   */
   memory(): MemoryUsage {
     const { pool, fixedBuffers } = this.#openContext();
     return {
@@ -118,32 +168,73 @@ export class Device {
     };
   }
 
-  /** How much work it has done. */
+  /**
+   * How much work it has done since it was opened.
+   *
+   * @example
+   * ```ts
+   * cache.fork().append(keys, values);
+   * console.log(device.stats().bytesCopied); // 5120
+   * ```
+   */
   stats(): DeviceStats {
     const { pool, driver } = this.#openContext();
     return { bytesCopied: pool.bytesCopied, ...driver.stats() };
   }
 
-  /** Gives buffers that hold nothing back to the system. Otherwise they are kept for reuse. */
+  /**
+   * Gives buffers that hold nothing back to the system. Otherwise they are kept for reuse.
+   *
+   * @example
+   * ```ts
+   * cache.clear();
+   * device.releaseIdleMemory();
+   * ```
+   */
   releaseIdleMemory(): void {
     contextOf(this).pool.releaseAllIdle();
   }
 
-  /** Blocks until all queued work has run. */
+  /**
+   * Blocks until all queued work has run. Reading a tensor waits by itself, so this is mostly for
+   * timing.
+   *
+   * @example
+   * ```ts
+   * cache.append(keys, values);
+   * device.synchronize();
+   * ```
+   */
   synchronize(): void {
     const { driver, pool } = contextOf(this);
     driver.synchronize();
     pool.sweep();
   }
 
-  /** Resolves when the work that is queued now has run, leaving the event loop free. */
+  /**
+   * Resolves when the work that is queued now has run, and leaves the event loop free meanwhile.
+   *
+   * @example
+   * ```ts
+   * cache.append(keys, values);
+   * await device.finished();
+   * ```
+   */
   async finished(): Promise<void> {
     const { driver, pool } = contextOf(this);
     await driver.finished();
     if (!driver.closed) pool.sweep();
   }
 
-  /** Frees all of its memory, which disposes everything that was made on it. */
+  /**
+   * Frees all of its memory, and so disposes everything that was made on it. `using` calls it too.
+   *
+   * @example
+   * ```ts
+   * device.dispose();
+   * console.log(cache.disposed); // true
+   * ```
+   */
   dispose(): void {
     this.#context.driver.close();
   }
@@ -168,12 +259,14 @@ export function contextOf(device: unknown): Context {
 }
 
 /**
- * Opens Metal or the CPU. Opening Metal compiles the shaders and checks them against known answers;
- * if that fails, `'auto'` warns with the cause and opens the CPU.
+ * Opens Metal or the CPU. Opening Metal compiles the shaders and checks them against known answers.
+ * If that fails, `'metal'` throws with the cause, and `'auto'` opens the CPU and emits a process
+ * warning with the code `METAL_KV_FALLBACK`.
  *
  * @example
  * ```ts
- * using device = openDevice({ memoryLimit: 8 * 2 ** 30 });
+ * using small = openDevice({ backend: 'cpu', memoryLimit: 2 ** 30 });
+ * console.log(small.backend, small.memory().limitBytes); // cpu 1073741824
  * ```
  */
 export function openDevice(options?: DeviceOptions): Device {

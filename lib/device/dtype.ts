@@ -4,9 +4,16 @@ import type { PlaneSize } from '../memory/page';
 export type FloatType = 'f32' | 'f16' | 'bf16';
 /** The element type of a tensor. */
 export type TensorType = FloatType | 'i32';
-/** How a `KVCache` stores values. `q8` and `q4` are affine groups: code * scale + bias. */
+/**
+ * How a `KVCache` stores numbers. `q8` and `q4` are quantized: each number is a code of 8 or 4
+ * bits, which stands for `code * scale + bias`, and each group of numbers has its own scale and
+ * bias.
+ */
 export type StorageType = FloatType | 'q8' | 'q4';
-/** The order of a tensor's axes: batch, tokens, heads, dim; or head-major, as ONNX and MLX have it. */
+/**
+ * The order of a tensor's axes. `'BTHD'` is batch, tokens, heads and head size. `'BHTD'` has heads
+ * before tokens, as ONNX and MLX do.
+ */
 export type Layout = 'BTHD' | 'BHTD';
 
 export const FLOAT_TYPES = ['f32', 'f16', 'bf16'] as const;

@@ -1,3 +1,4 @@
+import { inspect, type InspectOptions } from 'node:util';
 import { MetalKVError } from '../util/errors';
 import type { Context, Resource } from './context';
 
@@ -6,6 +7,8 @@ import type { Context, Resource } from './context';
  * like this one. So users neither print it nor overwrite it, whatever their subclasses are named.
  */
 export const LIFETIME = Symbol('lifetime');
+/** @internal */
+export const SUMMARY = Symbol('summary');
 
 /**
  * Watching a handle for its collection costs more than a small attention does, and most are disposed
@@ -72,12 +75,23 @@ export class Lifetime {
   }
 }
 
-/** Something that holds device memory until `dispose()`, or the end of its `using` block. */
+/**
+ * The base class of all that holds device memory: tensors, caches, steps, snapshots and prefix
+ * caches. Call `dispose()`, or declare it with `using`. Garbage collection frees a forgotten one
+ * too, but late, since it does not know how large they are.
+ *
+ * @example
+ * ```ts
+ * const branch = cache.fork();
+ * console.log(branch instanceof Handle, branch.disposed); // true false
+ * ```
+ */
 export abstract class Handle {
   readonly #lifetime: Lifetime;
 
   /** @internal */
   constructor(lifetime: Lifetime) {
+    if (!(lifetime instanceof Lifetime)) throw baseClassError(new.target.name);
     this.#lifetime = lifetime;
   }
 
@@ -86,12 +100,33 @@ export abstract class Handle {
     return this.#lifetime;
   }
 
+  /** @internal The properties that `console.log` shows. */
+  get [SUMMARY](): object {
+    return { ...this };
+  }
+
+  /** @internal */
+  [inspect.custom](depth: number | null, options: InspectOptions): string {
+    const { name } = this.constructor;
+    if (depth !== null && depth < 0) return `[${name}]`;
+    const summary = this.disposed ? { disposed: true } : this[SUMMARY];
+    return `${name} ${inspect(summary, { ...options, depth: 1, breakLength: Infinity })}`;
+  }
+
   /** Whether it, or its device, has been disposed. */
   get disposed(): boolean {
     return this.#lifetime.ended;
   }
 
-  /** Frees its memory. Disposing twice is fine; any other use afterwards throws `ERR_DISPOSED`. */
+  /**
+   * Frees its memory. Disposing twice is fine, and any other use afterwards throws `ERR_DISPOSED`.
+   *
+   * @example
+   * ```ts
+   * cache.dispose();
+   * console.log(cache.disposed, device.memory().usedBytes); // true 0
+   * ```
+   */
   dispose(): void {
     this.#lifetime.end();
   }
@@ -100,6 +135,12 @@ export abstract class Handle {
   [Symbol.dispose](): void {
     this.dispose();
   }
+}
+
+/** @internal For `new` of an abstract class, which only TypeScript refuses by itself. */
+export function baseClassError(name: string): MetalKVError {
+  const message = `${name} cannot be made with new; use a class such as KVCache or ModelCache`;
+  return new MetalKVError('ERR_INVALID_ARGUMENT', message);
 }
 
 /** @internal Throws unless the handle can be used. `name` is the argument that it came as. */

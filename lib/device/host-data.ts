@@ -12,11 +12,18 @@ export interface Float16ArrayLike extends ArrayBufferView {
   readonly [Symbol.toStringTag]: 'Float16Array';
 }
 
-/** Values on the host. A `Uint16Array` holds the raw bits of f16 or bf16. */
+/**
+ * Values in JavaScript's memory. Floats are converted as needed, and rounded once, to nearest even.
+ * A `Uint16Array` holds the raw bits of f16 or bf16, and an `Int32Array` is for `'i32'`.
+ */
 export type HostData =
   Float32Array | Float64Array | Float16ArrayLike | Uint16Array | Int32Array | readonly number[];
 
-/** An array to read a tensor into. `Uint16Array` and `Uint8Array` get its raw bits. */
+/**
+ * An array to read a tensor into. A `Float32Array` or `Float16Array` takes any float tensor,
+ * converted, and an `Int32Array` takes `'i32'`. A `Uint16Array` gets the raw bits of f16 or bf16,
+ * and a `Uint8Array` the raw bytes of any tensor.
+ */
 export type HostTarget = Float32Array | Float16ArrayLike | Uint16Array | Int32Array | Uint8Array;
 
 export interface HostValues {

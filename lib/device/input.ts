@@ -12,16 +12,18 @@ import { assertAttached, encode, type HostData, hostValues } from './host-data';
 import type { Dense } from './packet';
 import { BLOCK, checkLength, checkShape, Tensor } from './tensor';
 
-/** Values on the host, with their shape. They are not needed after the call returns. */
-export interface HostInput {
+/**
+ * Values in JavaScript's memory, with their shape. They may be changed as soon as the call returns.
+ */
+export interface HostInput<Shape extends ArrayLike<number> = readonly number[]> {
   /** The values, the last axis fastest. */
   data: HostData;
   /** The size of each axis, in the order of `layout`. */
-  shape: readonly number[];
-  /** Needed for a `Uint16Array`. Floats are converted to it. */
-  dtype?: TensorType;
-  /** Default `'BTHD'`. */
-  layout?: Layout;
+  shape: Shape;
+  /** Their type. A `Uint16Array` needs it, and floats are converted to it. */
+  dtype?: TensorType | undefined;
+  /** The order of the axes. Default `'BTHD'`. */
+  layout?: Layout | undefined;
 }
 
 /** A tensor whose axes are in another order than `'BTHD'`. */
@@ -29,11 +31,11 @@ export interface TensorInput {
   /** The tensor. */
   data: Tensor;
   /** The order of its axes. */
-  layout?: Layout;
+  layout?: Layout | undefined;
 }
 
 /** What a cache reads: a tensor on its device, or values on the host. */
-export type Input = Tensor | HostInput | TensorInput;
+export type Input = Tensor | HostInput<ArrayLike<number>> | TensorInput;
 
 /** An input whose kind and length have been checked. */
 export interface Operand {

@@ -41,12 +41,12 @@ export function checkLength(name: string, length: number, shape: readonly number
 }
 
 /**
- * An array in device memory. `Device.tensor` makes one, and so do `fetch` and `attend`.
+ * An array in device memory. `device.tensor()` makes one, and so do `fetch` and `attend`.
  *
  * @example
  * ```ts
- * using tensor = device.tensor([1, 2, 3, 4], [2, 2], 'f16');
- * const values = await tensor.read();
+ * using out = cache.attend(queries);
+ * console.log(out.shape, out.dtype, out.size, out.byteLength); // [ 1, 1, 8, 64 ] f32 512 2048
  * ```
  */
 export class Tensor extends Handle {
@@ -118,7 +118,17 @@ export class Tensor extends Handle {
     };
   }
 
-  /** Replaces its contents, in order with queued work. Floats are converted to its dtype. */
+  /**
+   * Replaces its contents. Work that is already queued still sees the old ones. Floats are
+   * converted to its `dtype`.
+   *
+   * @example
+   * ```ts
+   * using tensor = device.tensor([1, 2], [2]);
+   * tensor.write([3, 4]);
+   * console.log(tensor.toFloat32Array().join(' ')); // 3 4
+   * ```
+   */
   write(data: HostData): void {
     const values = hostValues('data', data, this.dtype);
     assertLive(this);
@@ -126,13 +136,29 @@ export class Tensor extends Handle {
     if (this.#block) this[LIFETIME].context.driver.upload(this.#transfer(this.#block, values));
   }
 
-  /** Its values as f32. Blocks until the work that writes them has run. */
+  /**
+   * Its values as f32. It blocks until the work that writes them has run.
+   *
+   * @example
+   * ```ts
+   * using tensor = device.tensor([0.1], [1], 'f16');
+   * console.log(tensor.toFloat32Array()[0]); // 0.0999755859375
+   * ```
+   */
   toFloat32Array(): Float32Array {
     assertLive(this);
     return this.#asFloats(this.readInto(this.#newArray()));
   }
 
-  /** Fills an array of exactly its size, and returns it. Blocks like `toFloat32Array`. */
+  /**
+   * Fills an array of exactly its size, and returns that. It blocks like `toFloat32Array`.
+   *
+   * @example
+   * ```ts
+   * using tensor = device.tensor([1], [1], 'bf16');
+   * console.log(tensor.readInto(new Uint16Array(1))[0].toString(16)); // 3f80
+   * ```
+   */
   readInto<T extends HostTarget>(target: T): T {
     assertLive(this);
     const host = hostTarget(target, this.dtype, this.size);
@@ -143,6 +169,12 @@ export class Tensor extends Handle {
   /**
    * Its values at the time of the call, as f32 or in `target`, without blocking the event loop. The
    * tensor may be overwritten or disposed before they arrive.
+   *
+   * @example
+   * ```ts
+   * using tensor = device.tensor([1, 2], [2]);
+   * console.log((await tensor.read()).join(' ')); // 1 2
+   * ```
    */
   read(): Promise<Float32Array>;
   /** Like `readInto`, without blocking the event loop. */

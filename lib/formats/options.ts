@@ -8,20 +8,20 @@ import { entriesOf } from './safetensors';
 /** The options of `saveCache`. */
 export interface SaveOptions {
   /** Strings to keep with the cache, such as the model's name. `loadCache` gives them back. */
-  metadata?: Readonly<Record<string, string>>;
+  metadata?: Readonly<Record<string, string>> | undefined;
   /** Stops the save, which then rejects with the signal's reason and leaves a file as it was. */
-  signal?: AbortSignal;
+  signal?: AbortSignal | undefined;
 }
 
 /** The options of `loadCache`. */
 export interface LoadOptions {
   /** Stops the load, which then rejects with the signal's reason. */
-  signal?: AbortSignal;
+  signal?: AbortSignal | undefined;
 }
 
 /** What a file held. */
 export interface LoadedCache<Kind extends Cache = Cache> {
-  /** The caller disposes it. */
+  /** The cache, which the caller disposes. Test its `kind` to narrow its type. */
   cache: Kind;
   /** The strings that were saved with it. */
   metadata: Record<string, string>;

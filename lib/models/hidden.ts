@@ -2,14 +2,14 @@ import { FLOAT_TYPES, type FloatType, Plane } from '../device/dtype';
 import * as check from '../util/check';
 import { checkMaxTokens, type Description, pagedSpec } from './description';
 
-/** The geometry of a `HiddenCache`. */
+/** The options of a `HiddenCache`. */
 export interface HiddenCacheOptions {
-  /** Values in one token's hidden state. */
+  /** The size of one token's hidden state. */
   width: number;
-  /** Default `'f32'`. */
-  dtype?: FloatType;
+  /** How hidden states are stored. Default `'f32'`. */
+  dtype?: FloatType | undefined;
   /** The most tokens that a row may have. */
-  maxTokens?: number;
+  maxTokens?: number | undefined;
 }
 
 export function describeHidden(options: unknown): Description<HiddenCacheOptions> {

@@ -20,44 +20,59 @@ import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import { checkMaxTokens, type Description } from './description';
 
-/** The geometry of a `KVCache`. */
+/** The options of a `KVCache`. */
 export interface KVCacheOptions {
-  /** Heads of keys and of values. Query heads are a multiple of it. */
+  /** The number of key and value heads. The number of query heads is a multiple of it. */
   kvHeads: number;
-  /** Values in one head's key. */
+  /** The size of one head's key. */
   headDim: number;
-  /** Values in one head's value. Default: `headDim`. */
-  valueDim?: number;
+  /** The size of one head's value. Default: `headDim`. */
+  valueDim?: number | undefined;
   /** How keys are stored. Default `'f16'`, which turns values past 65,504 into infinity. */
-  dtype?: StorageType;
+  dtype?: StorageType | undefined;
   /** How values are stored. Default: `dtype`. */
-  valueDtype?: StorageType;
-  /** Values that share a scale and a bias in q8 and q4: 32, 64 (the default) or 128. */
-  groupSize?: number;
+  valueDtype?: StorageType | undefined;
+  /**
+   * How many numbers share a scale and a bias in q8 and q4: 32, 64 (the default) or 128. It must
+   * divide the head size.
+   */
+  groupSize?: number | undefined;
   /** How those scales and biases are stored. Default `'f16'`, which clamps values to ±65,504. */
-  scaleDtype?: FloatType;
+  scaleDtype?: FloatType | undefined;
   /**
    * Multiplies each head by a Hadamard matrix before it is quantized, which spreads a few large
    * values over all and makes q4 far more accurate. `attend` and `fetch` undo it. Default false.
    */
-  rotate?: boolean;
+  rotate?: boolean | undefined;
   /**
-   * Each query sees its last so many positions unquantized, from copies in `scaleDtype`. Where those
-   * are gone, as after a long rewind, it sees the quantized ones. Default 0.
+   * With q8 or q4, each query sees its last so many positions unquantized, from copies in
+   * `scaleDtype`. Where those are gone, as after a long rewind, it sees the quantized ones. Default
+   * 0.
    */
-  exactTokens?: number;
-  /** A query sees this many positions, its own included. Default: all. */
-  window?: number;
-  /** With a window, the first positions, which every query sees. Default 0. */
-  sinks?: number;
-  /** In place of a window: a query sees only the positions in its own chunk of this many. */
-  chunkSize?: number;
-  /** How far a window, a chunk or the exact tokens can always rewind after a write. Default 16. */
-  rewindSlack?: number;
-  /** The most tokens that a row may have. */
-  maxTokens?: number;
-  /** Gives each row one buffer that never moves. Forks and snapshots then copy. Default false. */
-  contiguous?: boolean;
+  exactTokens?: number | undefined;
+  /**
+   * Makes it a sliding window: a query sees this many positions, its own included. Default: all.
+   */
+  window?: number | undefined;
+  /** With a window, the number of first positions that every query sees too. Default 0. */
+  sinks?: number | undefined;
+  /**
+   * In place of a window, as in Llama 4: positions are cut into chunks of this many, and a query
+   * sees only those of its own chunk, up to itself.
+   */
+  chunkSize?: number | undefined;
+  /**
+   * How many positions are kept behind a window, a chunk or the exact tokens, so that a row can
+   * always be rewound that far after a write. Default 16.
+   */
+  rewindSlack?: number | undefined;
+  /** The most tokens that a row may have. More is `ERR_CAPACITY`. Default: no bound. */
+  maxTokens?: number | undefined;
+  /**
+   * Gives each row one buffer that never moves, for kernels that cannot follow a page table. Forks
+   * and snapshots then copy. Default false.
+   */
+  contiguous?: boolean | undefined;
 }
 
 type Unbounded = 'window' | 'chunkSize' | 'maxTokens';

@@ -3,20 +3,23 @@ import * as check from '../util/check';
 import { expected } from '../util/errors';
 import { checkMaxTokens, type Description, pagedSpec } from './description';
 
-/** The geometry of an `MLACache`. */
+/** The options of an `MLACache`. */
 export interface MLACacheOptions {
-  /** Values in one token's latent. */
+  /** The size of one token's latent. */
   kvLoraRank: number;
-  /** Values in one token's RoPE key. */
+  /** The size of one token's RoPE key. */
   ropeHeadDim: number;
-  /** Set for DeepSeek sparse attention, which keeps an index key of `headDim` values a token. */
-  dsa?: { readonly headDim: number } | null;
+  /**
+   * For DeepSeek sparse attention, which also keeps an index key of `headDim` values for each
+   * token.
+   */
+  dsa?: { readonly headDim: number } | null | undefined;
   /** `'mtp'` for a multi-token-prediction layer, which has no index key. Default `'target'`. */
-  role?: 'target' | 'mtp';
-  /** Default `'f32'`. */
-  dtype?: FloatType;
+  role?: 'target' | 'mtp' | undefined;
+  /** How values are stored. Default `'f32'`. */
+  dtype?: FloatType | undefined;
   /** The most tokens that a row may have. */
-  maxTokens?: number;
+  maxTokens?: number | undefined;
 }
 
 export function describeMLA(options: unknown): Description<MLACacheOptions> {

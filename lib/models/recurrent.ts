@@ -5,12 +5,12 @@ import * as check from '../util/check';
 import { expected } from '../util/errors';
 import { type Description, pagedSpec } from './description';
 
-/** The geometry of a `RecurrentCache`. */
-export interface RecurrentCacheOptions {
+/** The options of a `RecurrentCache`. */
+export interface RecurrentCacheOptions<Shape extends ArrayLike<number> = readonly number[]> {
   /** The shape of each of a row's states, without the batch axis. */
-  shapes: readonly (readonly number[])[];
+  shapes: readonly Shape[];
   /** One type for all states, or one for each. Default `'f32'`. */
-  dtype?: FloatType | readonly FloatType[];
+  dtype?: FloatType | readonly FloatType[] | undefined;
 }
 
 export function describeRecurrent(options: unknown): Description<RecurrentCacheOptions> {

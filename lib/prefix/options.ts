@@ -5,34 +5,36 @@ import type { PrefixStore, StoreStats } from './stores/prefix-store';
 export interface PrefixCacheOptions {
   /** The most device memory to hold, with each page counted once. */
   maxBytes: number;
-  /** The model's identity: anything that changes its K/V has to change this. */
+  /**
+   * Names the model. Change it whenever anything changes the keys and values, such as new weights.
+   */
   namespace: string;
   /** Where prefixes outlive the process: a `DiskStore`, a `RedisStore`, or one of your own. */
-  store?: PrefixStore;
+  store?: PrefixStore | undefined;
 }
 
 /** The options of `PrefixCache.restore` and `match`. */
 export interface LookUpOptions extends PromptOptions {
   /** Stops the reading of the store. The call rejects with the reason, and the cache is as it was. */
-  signal?: AbortSignal;
+  signal?: AbortSignal | undefined;
 }
 
 /** The options of `PrefixCache.insert`. */
 export interface InsertOptions extends PromptOptions {
   /** The row to keep. A batch needs it. */
-  row?: number;
+  row?: number | undefined;
 }
 
 /** The options of `PrefixCache.checkpoints`. */
 export interface CheckpointOptions extends LookUpOptions {
   /** Positions where later prompts may part from this one, such as the end of the last message. */
-  boundaries?: ArrayLike<number>;
+  boundaries?: ArrayLike<number> | undefined;
 }
 
 /** The options of `PrefixCache.delete`. */
 export interface DeleteOptions extends PromptOptions {
   /** The first position to forget. Default 0. */
-  from?: number;
+  from?: number | undefined;
 }
 
 /** What `PrefixCache.stats` reports. */
@@ -47,9 +49,11 @@ export interface PrefixStats {
   tokensReused: number;
   /** Device memory that it holds now. */
   bytes: number;
-  /** Edges in its tree now. */
+  /**
+   * The stretches of tokens that it holds now. Prompts that begin alike share one for that part.
+   */
   entries: number;
-  /** Checkpoints and edges, or their ends, given up for `maxBytes` or for the device's limit. */
+  /** How often it gave up a checkpoint or some tokens, for `maxBytes` or for the device's limit. */
   evictions: number;
   /** Present if it has a store. */
   store?: StoreStats;

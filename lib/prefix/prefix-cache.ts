@@ -38,15 +38,14 @@ export const EXPECT = Symbol('expect');
 export const CHECKPOINTS = Symbol('checkpoints');
 
 /**
- * The state of earlier prompts, kept so that a new one prefills only what is new. It shares pages
- * with live caches, and gives them up, least recently used first, before any request runs out.
+ * Keeps the state of earlier prompts, so that a new prompt prefills only what is new. It shares
+ * pages with live caches. When memory is short it gives them up, least recently used first, before
+ * any request fails.
  *
  * @example
  * ```ts
- * using prefixes = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: 'my-model@1' });
- * const reused = await prefixes.restore(cache, tokens);
- * prefill(cache, tokens.slice(reused));
- * await prefixes.insert(cache, tokens);
+ * using shared = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: 'my-model@1' });
+ * console.log(shared.namespace, shared.maxBytes); // my-model@1 1073741824
  * ```
  */
 export class PrefixCache extends Handle {
@@ -80,8 +79,17 @@ export class PrefixCache extends Handle {
   }
 
   /**
-   * Makes a one-row cache hold the longest known prefix of `tokens` that all its layers can go on
-   * from, and gives its length: at most `tokens.length - 1`. The cache is locked until then.
+   * Replaces the contents of a cache of one row by the longest known prefix of `tokens` that all
+   * its layers can go on from, and gives that length. It is at most `tokens.length - 1`, since the
+   * model has to run the last token to get its logits. The cache cannot be changed until the call
+   * ends.
+   *
+   * @example
+   * ```ts
+   * await prefixes.insert(cache, prompt);
+   * using next = cache.makeEmptyBatch();
+   * console.log(await prefixes.restore(next, [1, 2, 3, 99, 99]), next.offset); // 3 3
+   * ```
    */
   async restore(cache: Cache, tokens: Tokens, options?: LookUpOptions): Promise<number> {
     const request = this.#request(cache, tokens, options, ['signal']);
@@ -119,9 +127,16 @@ export class PrefixCache extends Handle {
   }
 
   /**
-   * Keeps the state of a row under as many of `tokens` as it holds. It is captured before the call
-   * returns, and is a checkpoint for windows and recurrent state. After a `discard` it keeps only the
-   * tokens before those that were moved.
+   * Keeps the state of a row, as that of the first so many of `tokens`. The state is captured
+   * before the call returns, so the cache can go on at once. For windows and recurrent layers this
+   * position becomes a checkpoint. After a `discard` it keeps only the tokens before those that
+   * were moved.
+   *
+   * @example
+   * ```ts
+   * await prefixes.insert(cache, prompt, { salt: 'tenant-a' });
+   * console.log((await prefixes.match(cache, prompt, { salt: 'tenant-b' })).matched); // 0
+   * ```
    */
   // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
   async insert(cache: Cache, tokens: Tokens, options?: InsertOptions): Promise<void> {
@@ -151,7 +166,15 @@ export class PrefixCache extends Handle {
     }
   }
 
-  /** What `restore` would find, changing nothing. */
+  /**
+   * What `restore` would find. It changes nothing, and `cache` only gives the geometry.
+   *
+   * @example
+   * ```ts
+   * await prefixes.insert(cache, prompt);
+   * console.log(await prefixes.match(cache, [1, 2, 3, 99])); // { matched: 3, reusable: 3 }
+   * ```
+   */
   async match(cache: Cache, tokens: Tokens, options?: LookUpOptions): Promise<PrefixMatch> {
     return this.#match(this.#request(cache, tokens, options, ['signal']));
   }
@@ -163,11 +186,8 @@ export class PrefixCache extends Handle {
    *
    * @example
    * ```ts
-   * await prefixes.restore(cache, tokens);
-   * for (const end of await prefixes.checkpoints(cache, tokens, { boundaries: [endOfQuestion] })) {
-   *   prefill(cache, tokens.slice(cache.offset, end));
-   *   await prefixes.insert(cache, tokens);
-   * }
+   * using sliding = new KVCache(device, { kvHeads: 2, headDim: 64, window: 4 });
+   * console.log(await prefixes.checkpoints(sliding, prompt, { boundaries: [6] })); // [ 6, 9 ]
    * ```
    */
   async checkpoints(cache: Cache, tokens: Tokens, options?: CheckpointOptions): Promise<number[]> {
@@ -197,6 +217,13 @@ export class PrefixCache extends Handle {
   /**
    * Forgets a prompt's state from a position on, in memory and in the store, so that it can be
    * inserted anew. `cache` only gives the geometry. If the store fails, it rejects with `ERR_IO`.
+   *
+   * @example
+   * ```ts
+   * await prefixes.insert(cache, prompt);
+   * await prefixes.delete(cache, prompt, { from: 4 });
+   * console.log((await prefixes.match(cache, prompt)).reusable); // 4
+   * ```
    */
   async delete(cache: Cache, tokens: Tokens, options?: DeleteOptions): Promise<void> {
     const { schemes, prompt, given } = this.#request(cache, tokens, options, ['from']);
@@ -207,13 +234,30 @@ export class PrefixCache extends Handle {
     await this.#tier?.delete(schemes, prompt, from);
   }
 
-  /** Empties its memory. The store keeps its entries, and still gets those that wait for it. */
+  /**
+   * Empties its memory. The store keeps its entries, and still gets those that wait for it.
+   *
+   * @example
+   * ```ts
+   * await prefixes.insert(cache, prompt);
+   * prefixes.clear();
+   * console.log(prefixes.stats().bytes); // 0
+   * ```
+   */
   clear(): void {
     assertLive(this);
     this.#tree.clear();
   }
 
-  /** Running totals, and what it holds now. */
+  /**
+   * Running totals, and what it holds now.
+   *
+   * @example
+   * ```ts
+   * await prefixes.restore(cache, prompt);
+   * console.log(prefixes.stats().misses, prefixes.stats().tokensQueried); // 1 10
+   * ```
+   */
   stats(): PrefixStats {
     assertLive(this);
     const { bytes, entries, evictions } = this.#tree;
@@ -221,7 +265,16 @@ export class PrefixCache extends Handle {
     return this.#tier ? { ...stats, store: this.#tier.stats() } : stats;
   }
 
-  /** Resolves when all that has been inserted is in the store, or has been dropped. `dispose` drops. */
+  /**
+   * Resolves when all that has been inserted is in the store, or has been dropped. Await it before
+   * the process ends, since `dispose` drops what is not yet written.
+   *
+   * @example
+   * ```ts
+   * await prefixes.insert(cache, prompt);
+   * await prefixes.flush();
+   * ```
+   */
   async flush(): Promise<void> {
     assertLive(this);
     if (this.#expected.size > 0) await Promise.all(this.#expected);

@@ -17,9 +17,9 @@ export interface MediaSpan {
 /** What, besides its tokens, decides a prompt's state. */
 export interface PromptOptions {
   /** Prompts share state only under the same salt, such as the name of a tenant or an adapter. */
-  salt?: string;
+  salt?: string | undefined;
   /** Prompts share what comes before the first of these that differs. Reuse never ends inside one. */
-  media?: readonly MediaSpan[];
+  media?: readonly MediaSpan[] | undefined;
 }
 
 /** How much of a prompt is known. */

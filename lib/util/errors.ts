@@ -29,11 +29,18 @@ export interface ErrorDetails {
 }
 
 /**
- * The one error class of the package. A call that throws it has changed nothing.
+ * The one error class of the package. Unless its code is `ERR_DEVICE`, the call that threw it has
+ * changed nothing.
  *
  * @example
  * ```ts
- * if (error instanceof MetalKVError && error.code === 'ERR_OUT_OF_MEMORY') preempt(request);
+ * try {
+ *   cache.initialize(1, 10);
+ *   cache.append(ones(1, 11, 2, 64), ones(1, 11, 2, 64));
+ * } catch (error) {
+ *   if (!(error instanceof MetalKVError)) throw error;
+ *   console.log(error.code, error.details); // ERR_CAPACITY { row: 0, bound: 10 }
+ * }
  * ```
  */
 export class MetalKVError extends Error {

@@ -1,5 +1,5 @@
 import { inspect } from 'node:util';
-import { KVCache, ModelCache, PrefixCache } from 'metal-kv';
+import { Cache, Handle, KVCache, LayerCache, ModelCache, PrefixCache, TokenCache } from 'metal-kv';
 import { filled, labels, write } from '../support/counting';
 import { describeBackends } from '../support/devices';
 
@@ -17,8 +17,21 @@ describeBackends('internals stay hidden', (open) => {
     expect(keysOf(snapshot)).toEqual(['end', 'start']);
     expect(keysOf(tensor)).toEqual(['dtype', 'shape', 'size']);
     expect(keysOf(prefixes)).toEqual(['device', 'maxBytes', 'namespace']);
-    expect(inspect(model.layers[0]).split('\n').length).toBeLessThan(20);
     expect(JSON.stringify(model).length).toBeLessThan(400);
+  });
+
+  test('a handle prints as one short line, also when it can no longer be used', () => {
+    const layer = new KVCache(open(), { kvHeads: 1, headDim: 1, window: 8 });
+    using model = new ModelCache([layer]);
+    write(layer, [1, 2]);
+    expect(inspect(layer)).toBe(
+      "KVCache { kvHeads: 1, headDim: 1, dtype: 'f16', window: 8, batchSize: 1, offset: 2 }",
+    );
+    expect(inspect(model)).toBe('ModelCache { batchSize: 1, offset: 2 }');
+    expect(inspect({ layer }, { depth: 0 })).toBe('{ layer: [KVCache] }');
+    layer.dispose();
+    expect(inspect(layer)).toBe('KVCache { disposed: true }');
+    expect(inspect(model)).toContain('batchSize: 0');
   });
 
   test('a subclass may give its members any name that is not public', () => {
@@ -37,4 +50,13 @@ describeBackends('internals stay hidden', (open) => {
     using fork = cache.fork();
     expect([labels(fork), fork.layer]).toEqual([[[1, 2]], 3]);
   });
+});
+
+test.each([Handle, Cache, LayerCache, TokenCache])('a base class refuses new: %p', (Base) => {
+  const message = expect.stringContaining(`${Base.name} cannot be made with new`);
+  for (const args of [[], [{}, { kvHeads: 1, headDim: 1 }]]) {
+    expect(() => new Base(...args)).toThrow(
+      expect.objectContaining({ code: 'ERR_INVALID_ARGUMENT', message }),
+    );
+  }
 });

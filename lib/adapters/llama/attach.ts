@@ -11,19 +11,19 @@ import { Shelf } from './shelf';
 /** The options of `withPrefixCache`. */
 export interface SequenceOptions {
   /** Prompts share state only under the same salt, such as a tenant's name. */
-  salt?: string;
+  salt?: string | undefined;
   /**
    * Told before each prompt is evaluated how many of its tokens need no prefill, and whether they
    * were loaded from the cache or the sequence held them already.
    */
-  onRestore?: (tokens: number, source: 'cache' | 'sequence') => void;
+  onRestore?: ((tokens: number, source: 'cache' | 'sequence') => void) | undefined;
   /** Told why a state could not be stored or loaded. Default: a process warning, the first time. */
-  onError?: (error: Error) => void;
+  onError?: ((error: Error) => void) | undefined;
   /**
    * Whether to read the model's files once, to tell its weights from all others. Without that, the
    * cache's `namespace` has to. Default `true`.
    */
-  hashWeights?: boolean;
+  hashWeights?: boolean | undefined;
 }
 
 const attached = new WeakSet<PeerSequence>();
@@ -31,15 +31,21 @@ const profiles = new WeakMap<PeerContext, Promise<Profile>>();
 const weightHashes = new WeakMap<PeerModel, Promise<string>>();
 
 /**
- * Makes an empty `LlamaContextSequence` start each prompt from the longest prefix in `prefixes`, and
- * store there what it computes. It gives back the same sequence. A model whose state cannot be
+ * Makes an empty `LlamaContextSequence` start each prompt from the longest prefix in `prefixes`,
+ * and store there what it computes. It gives back the same sequence. A model whose state cannot be
  * carried exactly is `ERR_UNSUPPORTED`.
  *
  * @example
- * ```ts
+ * ```js
+ * // Needs llama
+ * import { openDevice, PrefixCache } from 'metal-kv';
+ * import { withPrefixCache } from 'metal-kv/node-llama-cpp';
+ * import { getLlama } from 'node-llama-cpp';
+ *
+ * const model = await (await getLlama()).loadModel({ modelPath: process.env.MODEL });
+ * const context = await model.createContext();
  * const prefixes = new PrefixCache(openDevice(), { maxBytes: 2 ** 30, namespace: 'chat' });
- * const sequence = await withPrefixCache(context.getSequence(), prefixes);
- * const session = new LlamaChatSession({ contextSequence: sequence });
+ * const sequence = await withPrefixCache(context.getSequence(), prefixes, { salt: 'tenant-a' });
  * ```
  */
 export async function withPrefixCache<

@@ -22,23 +22,23 @@ import { appendPresent, findMisshapen, pastOf } from './state';
 /** How `withPrefixCache` stores K/V. Any type but the model's own may change its output. */
 export interface StorageOptions {
   /** How keys are stored. Default: in the type that the model gives them. */
-  dtype?: StorageType;
+  dtype?: StorageType | undefined;
   /** How values are stored. Default: like keys. */
-  valueDtype?: StorageType;
+  valueDtype?: StorageType | undefined;
   /** Values that share a scale and a bias in q8 and q4: 32, 64 (the default) or 128. */
-  groupSize?: number;
+  groupSize?: number | undefined;
   /** Rotates heads before they are quantized, as in a `KVCache`. Default false. */
-  rotate?: boolean;
+  rotate?: boolean | undefined;
   /** How many of a prompt's last tokens are also kept unquantized. Default 0. */
-  exactTokens?: number;
+  exactTokens?: number | undefined;
 }
 
 /** The `prefix_cache` argument that `generate`, or a pipeline, takes beside its own. */
 export interface ReuseOptions {
   /** Prompts share state only under the same salt, such as a tenant's name. */
-  salt?: string;
+  salt?: string | undefined;
   /** Told how many tokens of the prompt are reused, before the model runs. */
-  onRestore?: (tokens: number) => void;
+  onRestore?: ((tokens: number) => void) | undefined;
 }
 
 /**
@@ -47,10 +47,15 @@ export interface ReuseOptions {
  * of one text decoder is `ERR_UNSUPPORTED`.
  *
  * @example
- * ```ts
- * const chat = await pipeline('text-generation', name);
- * const prefixes = new PrefixCache(openDevice(), { maxBytes: 2 ** 30, namespace: name });
- * chat.model = withPrefixCache(chat.model, prefixes);
+ * ```js
+ * // Needs a model
+ * import { pipeline } from '@huggingface/transformers';
+ * import { openDevice, PrefixCache } from 'metal-kv';
+ * import { withPrefixCache } from 'metal-kv/transformers';
+ *
+ * const chat = await pipeline('text-generation', process.env.MODEL, { dtype: 'fp32' });
+ * const prefixes = new PrefixCache(openDevice(), { maxBytes: 2 ** 30, namespace: 'my-model@1' });
+ * chat.model = withPrefixCache(chat.model, prefixes, { dtype: 'f16' });
  * ```
  */
 export function withPrefixCache<Model extends { generate(args: never): Promise<unknown> }>(

@@ -24,11 +24,14 @@ import { layersOf, readManifest } from './manifest';
 
 /**
  * Loads what `saveCache` wrote, on any backend, as a new cache of the same class and options. It
- * verifies every byte, and gives all or nothing. A stream is read to its end, or destroyed.
+ * verifies every byte first, so it never gives part of a cache. A stream is read to its end, or
+ * destroyed if the load fails.
  *
  * @example
  * ```ts
- * const { cache, metadata } = await loadCache(device, 'chat.safetensors');
+ * await saveCache(cache, 'chat.safetensors', { metadata: { model: 'qwen3-8b' } });
+ * const loaded = await loadCache(device, 'chat.safetensors');
+ * console.log(loaded.cache.offset, loaded.metadata); // 10 { model: 'qwen3-8b' }
  * ```
  */
 export async function loadCache(

@@ -13,13 +13,15 @@ import { Layout } from './layout';
 import { manifestEntries, USER_PREFIX } from './manifest';
 
 /**
- * Saves any cache as a safetensors file, as it is at the moment of the call: it can be changed or
- * disposed at once. A file is replaced atomically and durably. A stream is ended, or destroyed if
- * the save fails part of the way.
+ * Saves any cache as a safetensors file. It saves the cache as it is at the moment of the call, so
+ * that can be changed or disposed at once. A file is replaced atomically, and synced to disk. A
+ * stream is ended, or destroyed if the save fails part of the way.
  *
  * @example
  * ```ts
- * await saveCache(model, 'chat.safetensors', { metadata: { model: 'qwen3-8b' } });
+ * const saving = saveCache(cache, 'chat.safetensors');
+ * cache.dispose();
+ * await saving;
  * ```
  */
 export async function saveCache(

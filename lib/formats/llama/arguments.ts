@@ -11,13 +11,13 @@ export const MAX_CELL_EXT_BYTES = 1024;
 /** Options for reading a state. */
 export interface InspectOptions {
   /** The size of each cell's M-RoPE extension. By default 0, 8 and 12 are tried. */
-  cellExtBytes?: number;
+  cellExtBytes?: number | undefined;
 }
 
 /** Options for making a delta. */
 export interface EncodeOptions extends InspectOptions {
   /** The least by which the delta must be smaller than the child. The default is 16 MiB. */
-  minSavedBytes?: number;
+  minSavedBytes?: number | undefined;
 }
 
 export const ENCODE_OPTIONS = ['minSavedBytes', 'cellExtBytes'] as const;

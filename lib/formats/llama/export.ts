@@ -31,7 +31,7 @@ export interface LlamaExportOptions extends LlamaStateOptions {
    * Any state file that the target saved with this model, or its bytes. The export gets its version,
    * streams, types and layout. Without it: version 4, one stream, f16 and flash attention.
    */
-  like?: string | URL | Uint8Array;
+  like?: string | URL | Uint8Array | undefined;
 }
 
 /**
@@ -40,7 +40,9 @@ export interface LlamaExportOptions extends LlamaStateOptions {
  *
  * @example
  * ```ts
- * await exportLlamaState(cache, 'slot.bin', { model: 'model.gguf', tokens, like: 'probe.bin' });
+ * const model = 'model.gguf';
+ * const { cache, tokens } = await importLlamaState(device, 'chat.bin', { model });
+ * await exportLlamaState(cache, 'slot.bin', { model, tokens, like: 'system.bin' });
  * ```
  */
 export async function exportLlamaState(

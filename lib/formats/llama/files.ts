@@ -22,7 +22,7 @@ import { type Advance, runAsync, type Sink, type Steps } from './steps';
 /** The file that holds a delta's parent. */
 export interface ParentFile {
   /** Your own name for it. If left out, encoding records 0, and decoding goes by the bytes alone. */
-  id?: number | bigint;
+  id?: number | bigint | undefined;
   /** Where it is. */
   path: string | URL;
 }
@@ -30,9 +30,9 @@ export interface ParentFile {
 /** Options for work on files, which may take minutes. */
 export interface FileOptions {
   /** Stops the work. Nothing is written, and the call rejects with the signal's reason. */
-  signal?: AbortSignal;
+  signal?: AbortSignal | undefined;
   /** Called often with the part of the work that is done, from 0 to 1. */
-  onProgress?: (fraction: number) => void;
+  onProgress?: ((fraction: number) => void) | undefined;
 }
 
 /** The sizes of a state and of its delta. */
@@ -49,14 +49,15 @@ export interface DeltaSizes {
 export const FILE_OPTIONS = ['signal', 'onProgress'] as const;
 
 /**
- * `encodeDelta` for files of any size. The output appears whole or not at all, and is never one of
- * the inputs.
- *
- * @returns `null`, having written nothing, where `encodeDelta` does.
+ * `encodeDelta` for files of any size, without blocking the event loop. The output appears whole or
+ * not at all, and is never one of the inputs. Where `encodeDelta` gives `null`, so does this, and
+ * writes nothing.
  *
  * @example
  * ```ts
- * const sizes = await encodeDeltaFile('chat.bin', { path: 'system.bin' }, 'chat.delta');
+ * const parent = { path: 'system.bin' };
+ * const sizes = await encodeDeltaFile('chat.bin', parent, 'chat.delta', { minSavedBytes: 0 });
+ * console.log(sizes && sizes.deltaBytes < sizes.stateBytes); // true
  * ```
  */
 export async function encodeDeltaFile(
@@ -100,7 +101,8 @@ export async function encodeFileOrRefuse(
  *
  * @example
  * ```ts
- * await decodeDeltaFile('chat.delta', { path: 'system.bin' }, 'chat.bin');
+ * await decodeDeltaFile('chat.delta', { path: 'system.bin' }, 'restored.bin');
+ * console.log(readFileSync('restored.bin').equals(readFileSync('chat.bin'))); // true
  * ```
  */
 export async function decodeDeltaFile(
@@ -122,7 +124,14 @@ export async function decodeDeltaFile(
   });
 }
 
-/** `inspectState` for a file of any size. Of a state, it skips the rows. */
+/**
+ * `inspectState` for a file of any size. It does not read a state's keys and values.
+ *
+ * @example
+ * ```ts
+ * console.log((await inspectStateFile('chat.delta')).kind); // delta
+ * ```
+ */
 export async function inspectStateFile(
   path: string | URL,
   options?: InspectOptions & Pick<FileOptions, 'signal'>,

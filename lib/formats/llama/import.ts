@@ -1,4 +1,5 @@
 import { types } from 'node:util';
+import type { KVCache } from '../../caches/kv-cache';
 import type { ModelCache } from '../../caches/model-cache';
 import { contextOf, type Device } from '../../device/device';
 import { FLOAT_TYPES, type FloatType } from '../../device/dtype';
@@ -29,19 +30,19 @@ export interface LlamaStateOptions extends FileOptions {
    * Whether llama.cpp rotates quantized keys and values. Default true. It counts only for a state
    * before version 4, which does not say.
    */
-  rotated?: boolean;
+  rotated?: boolean | undefined;
 }
 
 /** The options of `importLlamaState`. */
 export interface LlamaImportOptions extends LlamaStateOptions {
   /** How the cache stores values. By default as the state does, or as `'f16'` if that is quantized. */
-  dtype?: FloatType;
+  dtype?: FloatType | undefined;
 }
 
 /** What a llama.cpp state held. */
 export interface ImportedLlamaState {
   /** A `KVCache` for each layer, with one row. The caller disposes it. */
-  cache: ModelCache;
+  cache: ModelCache<KVCache>;
   /** The token at each position. Empty if the state has none, as one taken from memory. */
   tokens: number[];
 }
@@ -55,7 +56,8 @@ export const STATE_OPTIONS = ['model', 'rotated', ...FILE_OPTIONS] as const;
  *
  * @example
  * ```ts
- * const { cache, tokens } = await importLlamaState(device, 'slot.bin', { model: 'model.gguf' });
+ * const imported = await importLlamaState(device, 'chat.bin', { model: 'model.gguf' });
+ * console.log(imported.cache.offset === imported.tokens.length); // true
  * ```
  */
 export async function importLlamaState(
@@ -75,7 +77,7 @@ export async function importLlamaState(
     const model = await readGguf(modelPath, signal);
     const { contents, tokens } = await contentsOfState(reader, model, { rotated, dtype });
     const cache = await cacheOf(device, watched(contents, { signal, onProgress, file }));
-    return { cache: cache as ModelCache, tokens };
+    return { cache: cache as ModelCache<KVCache>, tokens };
   });
 }
 

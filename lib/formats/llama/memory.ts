@@ -41,18 +41,19 @@ export interface DecodeOptions {
    * Memory to reuse, at least as long as the state. The result is a view of its start. Filling
    * gigabytes of new memory takes longer than decoding does.
    */
-  out?: Uint8Array;
+  out?: Uint8Array | undefined;
 }
 
 /**
- * Stores a llama.cpp sequence state as a delta against another one, usually its prefix.
- *
- * @returns `null` if the child is better kept whole: the delta would share no row or save less than
+ * Stores a llama.cpp sequence state, the child, as a delta against another one, usually its prefix.
+ * It gives `null` if the child is better kept whole: the delta would share no row or save less than
  * `minSavedBytes`, the parent repeats a position, or an input is not a state (see `inspectState`).
  *
  * @example
  * ```ts
- * const stored = encodeDelta(conversation, { id: 1, state: systemPrompt })?.delta ?? conversation;
+ * const [system, chat] = [readFileSync('system.bin'), readFileSync('chat.bin')];
+ * const stored = encodeDelta(chat, { id: 0, state: system }, { minSavedBytes: 0 })?.delta ?? chat;
+ * console.log(stored.length < chat.length); // true
  * ```
  */
 export function encodeDelta(
@@ -72,14 +73,13 @@ export function encodeDelta(
 }
 
 /**
- * Gives back the child that a delta was made from, byte for byte.
- *
- * @throws `ERR_INCOMPATIBLE` for a parent with another id or other bytes, and `ERR_CORRUPT` for
- * anything but a whole, undamaged delta.
+ * Gives back the child that a delta was made from, byte for byte. A parent with another id or other
+ * bytes is `ERR_INCOMPATIBLE`, and anything but a whole, undamaged delta is `ERR_CORRUPT`.
  *
  * @example
  * ```ts
- * const state = isDelta(stored) ? decodeDelta(stored, { id: 1, state: systemPrompt }) : stored;
+ * const state = decodeDelta(readFileSync('chat.delta'), { id: 0, state: readFileSync('system.bin') });
+ * console.log(readFileSync('chat.bin').equals(state)); // true
  * ```
  */
 export function decodeDelta(
@@ -100,15 +100,26 @@ export function decodeDelta(
   return state;
 }
 
-/** Whether these bytes begin as a delta does. The first 8 are enough. */
+/**
+ * Whether these bytes begin as a delta does. The first 8 are enough.
+ *
+ * @example
+ * ```ts
+ * console.log(isDelta(readFileSync('chat.delta')), isDelta(readFileSync('chat.bin'))); // true false
+ * ```
+ */
 export function isDelta(bytes: Uint8Array): boolean {
   return runSync(hasDeltaMagic(memorySource(checkBytes('bytes', bytes))));
 }
 
 /**
- * The id of the parent that a delta needs. The first 88 bytes are enough.
+ * The id of the parent that a delta needs. The first 88 bytes are enough. Anything but a delta's
+ * undamaged header is `ERR_CORRUPT`.
  *
- * @throws `ERR_CORRUPT` unless they are a delta's undamaged header.
+ * @example
+ * ```ts
+ * console.log(deltaParentId(readFileSync('chat.delta'))); // 0n
+ * ```
  */
 export function deltaParentId(delta: Uint8Array): bigint {
   return runSync(readHeader(memorySource(checkBytes('delta', delta)))).parentId;
@@ -119,8 +130,8 @@ export function deltaParentId(delta: Uint8Array): bigint {
  *
  * @example
  * ```ts
- * const found = inspectState(bytes);
- * if (found.kind === 'unreadable') console.warn(found.reason);
+ * const found = inspectState(readFileSync('chat.bin'));
+ * if (found.kind === 'state') console.log(found.caches.length); // 1
  * ```
  */
 export function inspectState(bytes: Uint8Array, options?: InspectOptions): Inspection {

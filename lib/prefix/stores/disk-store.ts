@@ -16,7 +16,7 @@ export interface DiskStoreOptions {
   /** The most bytes to keep there, with each file rounded up to 4 KiB. */
   maxBytes: number;
   /** The milliseconds after which a file operation counts as failed. Default 10,000. */
-  timeout?: number;
+  timeout?: number | undefined;
 }
 
 /** Above any entry: a token's plane is at most 1 GiB. */
@@ -30,8 +30,11 @@ const TICK_SECONDS = 1e-5;
  *
  * @example
  * ```ts
- * const store = new DiskStore({ directory: '.cache/prefixes', maxBytes: 20 * 2 ** 30 });
- * using prefixes = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: 'my-model@1', store });
+ * const store = new DiskStore({ directory: 'prefixes', maxBytes: 20 * 2 ** 30 });
+ * using stored = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: 'my-model@1', store });
+ * await stored.insert(cache, prompt);
+ * await stored.flush();
+ * console.log(stored.stats().store?.errors, store.timeout); // 0 10000
  * ```
  */
 export class DiskStore implements PrefixStore {

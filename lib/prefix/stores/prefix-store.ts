@@ -2,20 +2,26 @@ import * as check from '../../util/check';
 import { expected, MetalKVError } from '../../util/errors';
 
 /**
- * Bytes under keys, behind the memory of a `PrefixCache`. That does the addressing, the checksums
- * and the time-outs, so a store may lose any entry at any time, and any call may fail: the cost is
- * a shorter hit. Keys are up to 80 digits, lower-case letters and hyphens. Values are at most 4 MiB
- * and a header, unless a single recurrent state is larger. `signal` is aborted at the time-out.
+ * What a store has to do: keep bytes under keys. The `PrefixCache` makes the keys, the checksums
+ * and the time-outs, so a store may lose any entry at any time, and any call may fail. That only
+ * costs a shorter hit.
+ *
+ * Keys are up to 80 digits, lower-case letters and hyphens. Values are at most 4 MiB and 16 bytes,
+ * unless a single recurrent state is larger. `signal` is aborted at the time-out.
  *
  * @example
  * ```ts
  * const entries = new Map<string, Uint8Array>();
- * const store: PrefixStore = {
- *   get: async (key) => entries.get(key),
- *   set: async (key, value) => void entries.set(key, value),
- *   has: async (keys) => keys.map((key) => entries.has(key)),
- *   delete: async (key) => void entries.delete(key),
- * };
+ * using stored = new PrefixCache(device, {
+ *   maxBytes: 2 ** 30,
+ *   namespace: 'my-model@1',
+ *   store: {
+ *     get: async (key) => entries.get(key),
+ *     set: async (key, value) => void entries.set(key, value),
+ *     has: async (keys) => keys.map((key) => entries.has(key)),
+ *     delete: async (key) => void entries.delete(key),
+ *   },
+ * });
  * ```
  */
 export interface PrefixStore {
@@ -36,11 +42,17 @@ export interface PrefixStore {
   ): Promise<Uint8Array | null | undefined>;
   /** Stores or replaces a value. The store may keep the array. */
   set(key: string, value: Uint8Array, signal?: AbortSignal): Promise<void>;
-  /** Whether each key has a value. */
+  /**
+   * Whether each of up to 256 keys has a value. A look-up asks about tens that are not there, so
+   * answer them together.
+   */
   has(keys: readonly string[], signal?: AbortSignal): Promise<boolean[]>;
   /** Removes a value, if it is still there. */
   delete(key: string, signal?: AbortSignal): Promise<void>;
-  /** Marks values as just used. Earlier keys are worth more: each is needed to use the next. */
+  /**
+   * Marks values as just used. Evict the later keys first: each is of use only with those before
+   * it.
+   */
   touch?(keys: readonly string[], signal?: AbortSignal): Promise<void>;
 }
 

@@ -15,11 +15,11 @@ export interface RedisClient {
 /** The options of a `RedisStore`. */
 export interface RedisStoreOptions {
   /** Goes before every key. Default `'metal-kv:'`. */
-  keyPrefix?: string;
+  keyPrefix?: string | undefined;
   /** The milliseconds after its last use at which an entry expires. Default: a day. */
-  ttl?: number;
+  ttl?: number | undefined;
   /** The milliseconds after which a command counts as failed. Default 1,000. */
-  timeout?: number;
+  timeout?: number | undefined;
 }
 
 const DAY_MS = 24 * 60 * 60 * 1000;
@@ -30,10 +30,15 @@ const MAX_TTL_MS = 2 ** 48;
  * slow, look-ups are misses and inserts are dropped. The caller connects and closes the client.
  *
  * @example
- * ```ts
- * const client = await createClient({ url }).on('error', log).connect();
+ * ```js
+ * // Needs Redis
+ * import { RedisStore } from 'metal-kv/redis';
+ * import { createClient } from 'redis';
+ *
+ * const client = await createClient({ url: process.env.REDIS_URL }).connect();
  * const store = new RedisStore(client, { ttl: 3_600_000 });
- * using prefixes = new PrefixCache(device, { maxBytes: 2 ** 30, namespace: 'my-model@1', store });
+ * console.log(store.keyPrefix, await store.has(['absent'])); // metal-kv: [ false ]
+ * await client.close();
  * ```
  */
 export class RedisStore implements PrefixStore {
