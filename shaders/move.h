@@ -65,8 +65,9 @@ inline void moveIn(thread const Move& token, constant Plane& plane, uint lane, u
   for (uint number = lane; number < pieces; number += lanes) {
     const Piece piece = pieceOf(token, number, size);
     if (isQuantized(plane.type)) {
-      quantizeGroup(piece.dense + bytesOf(token.denseType, piece.index), token.denseType,
-                    token.cached, plane, number);
+      const DenseGroup group = {piece.dense + bytesOf(token.denseType, piece.index),
+                                token.denseType};
+      quantizeGroup(group, token.cached, plane, number);
     } else {
       const uint4 bits = loadQuad(piece.dense, token.denseType, piece.index, token.dim);
       storeQuad(token.cached + bytesOf(plane.type, piece.first), plane.type, piece.index, token.dim,

@@ -71,7 +71,7 @@ struct Plane {
   uint32_t dim;
   uint32_t codeBytes;  // where the scales and biases begin
   uint32_t tokenBytes;
-  uint32_t unused;
+  uint32_t rotationBlock;  // 0 if it is not rotated
 };
 
 // [rows, columns, heads, dim] in either layout. Strides are in bytes.
@@ -104,6 +104,32 @@ struct MoveParams {
   uint32_t ringCapacity;
   uint32_t ringSinks;
   uint32_t unused;
+};
+
+// The most values of a rotated token that one threadgroup moves.
+METALKV_CONSTANT uint32_t kRotatedValues = 1024;
+
+// ---- Relocate
+
+// As metalkv::Angle.
+struct Angle {
+  float cosine;
+  float sine;
+};
+
+struct RelocateParams {
+  Plane plane;  // the first of each MoveSegment
+  uint32_t segmentCount;
+  uint32_t tokens;
+  uint32_t lanes;  // threads that share one token of floats
+  // As in metalkv::Rope.
+  uint32_t pairs;
+  uint32_t offset;
+  uint32_t interleaved;
+  // A threadgroup quantizes this part of so many heads again.
+  uint32_t partFirst;
+  uint32_t partCount;
+  uint32_t heads;
 };
 
 // ---- Copy

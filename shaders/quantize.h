@@ -8,10 +8,8 @@ constant constexpr uint kSmallestKept = 27U << 23;  // 2^-100
 constant constexpr uint kLargestKept = 253U << 23;  // 2^126
 constant constexpr uint kLargestF16 = 0x477fe000;   // 65504
 
-// The quad at `index`, with NaNs and tiny values as +0, and within the range of the scale's type.
-inline float4 loadCleanQuad(const device uchar* values, uint type, uint index, uint scaleType) {
-  const uint largest = scaleType == kF16 ? uint(kLargestF16) : uint(kLargestKept);
-  uint4 bits = convertQuad(loadWholeQuad(values, type, index), type, kF32);
+// NaNs and tiny values become +0, and the rest are clamped to the float whose bits are `largest`.
+inline float4 cleanQuad(uint4 bits, uint largest) {
   UNROLL for (uint i = 0; i < 4; ++i) {
     const uint magnitude = bits[i] & 0x7fffffff;
     const bool dropped = magnitude < kSmallestKept || magnitude > 0x7f800000;
@@ -55,15 +53,28 @@ inline float4 loadCodes(const device uchar* token, uint type, uint index) {
   return nibblesOf(*reinterpret_cast<const device ushort*>(at));
 }
 
-// Quantizes the floats at `values` into group number `group` of a token.
-inline void quantizeGroup(const device uchar* values, uint type, device uchar* token,
-                          constant Plane& plane, uint group) {
+// The floats of one group in a tensor.
+struct DenseGroup {
+  const device uchar* values;
+  uint type;
+};
+
+// The f32 bits of the quad at `index`.
+inline uint4 bitsAt(thread const DenseGroup& group, uint index) {
+  return convertQuad(loadWholeQuad(group.values, group.type, index), group.type, kF32);
+}
+
+// Quantizes `values`, which `bitsAt` reads, into group number `group` of a token.
+template <typename Group>
+inline void quantizeGroup(thread const Group& values, device uchar* token, constant Plane& plane,
+                          uint group) {
   const uint size = 1U << plane.groupShift;
   const uint scaleType = plane.scaleType;
+  const uint largest = scaleType == kF16 ? uint(kLargestF16) : uint(kLargestKept);
   float4 lows = float4(FLT_MAX);
   float4 highs = float4(-FLT_MAX);
   for (uint index = 0; index < size; index += 4) {
-    const float4 cleaned = loadCleanQuad(values, type, index, scaleType);
+    const float4 cleaned = cleanQuad(bitsAt(values, index), largest);
     lows = min(lows, cleaned);
     highs = max(highs, cleaned);
   }
@@ -83,7 +94,7 @@ inline void quantizeGroup(const device uchar* values, uint type, device uchar* t
   for (uint index = 0; index < size; index += 4) {
     uint4 codes = uint4(0);
     if (!level) {
-      const float4 above = loadCleanQuad(values, type, index, scaleType) - float4(base);
+      const float4 above = cleanQuad(bitsAt(values, index), largest) - float4(base);
       codes = uint4(clamp(rint(above / scale), float4(0.0f), top));
     }
     storeCodes(token, plane.type, group * size + index, codes);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "binding/relocation.h"
 #include "core/parts.h"
 #include "core/visibility.h"
 
@@ -9,7 +10,7 @@ namespace metalkv {
 namespace {
 
 // The numbers are shared with lib/device/driver.ts.
-enum class OpCode : uint8_t { Write, Fetch, Copy, Attend, TopK };
+enum class OpCode : uint8_t { Write, Fetch, Copy, Attend, TopK, Relocate };
 
 bool sameGrid(const Dense& a, const Dense& b) { return a.rows == b.rows && a.columns == b.columns; }
 
@@ -275,11 +276,32 @@ void read(PacketReader& packet, TopKOp& op) {
       readSegments(packet, {{&op.keys, 1}, Access::Read, op.runs.size(), 0, std::nullopt});
 }
 
+std::optional<Turning> readTurning(PacketReader& packet, const std::vector<Format>& planes) {
+  if (!packet.flag("turn")) return std::nullopt;
+  Turning turning;
+  turning.plane = packet.count("plane", 0, planes.size() - 1);
+  turning.rope = packet.rope(planes[turning.plane].dim);
+  expect(turning.rope.pairs() <= kMaxTurnedPairs, "at most 512 pairs to turn");
+  turning.by = packet.shift("by");
+  if (turning.by == 0) return std::nullopt;  // quantizing again would only lose bits
+  return turning;
+}
+
+void read(PacketReader& packet, RelocateOp& op) {
+  op.planes.resize(packet.count("planes", 1, kMaxPlanes));
+  for (Format& plane : op.planes) plane = packet.format();
+  const auto from = readSegments(packet, {op.planes, Access::Read, 1, 0, std::nullopt});
+  const auto to = readSegments(packet, {op.planes, Access::Write, 1, 0, std::nullopt});
+  op.turning = readTurning(packet, op.planes);
+  pairSegments(from, to, op);
+  op.distance = checkedDistance(op);
+}
+
 }  // namespace
 
 void decodeRequest(PacketReader& packet, Request& request) {
   Op& op = request.op;
-  switch (static_cast<OpCode>(packet.count("op", 0, static_cast<uint32_t>(OpCode::TopK)))) {
+  switch (static_cast<OpCode>(packet.count("op", 0, static_cast<uint32_t>(OpCode::Relocate)))) {
     case OpCode::Write:
       read(packet, op.emplace<WriteOp>());
       break;
@@ -295,8 +317,13 @@ void decodeRequest(PacketReader& packet, Request& request) {
     case OpCode::TopK:
       read(packet, op.emplace<TopKOp>());
       break;
+    case OpCode::Relocate:
+      read(packet, op.emplace<RelocateOp>());
+      break;
   }
   packet.finish();
+  // A relocation has a rule of its own, and has been checked against that.
+  if (!std::holds_alternative<RelocateOp>(op)) packet.expectSeparateWrites();
   request.touches = std::move(packet.touches);
   request.hostInputs = std::move(packet.hostInputs);
 }
@@ -318,6 +345,7 @@ Transfer decodeTransfer(PacketReader& packet, Access access) {
     room -= bytes / elementBytes;
   }
   packet.finish();
+  packet.expectSeparateWrites();
   transfer.host = array.data();
   transfer.ranges = std::move(packet.touches);
   return transfer;

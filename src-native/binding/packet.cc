@@ -74,6 +74,12 @@ int32_t PacketReader::indexOrNone(const char* name, uint32_t length) {
   return static_cast<int32_t>(checkedInteger(name, value, 0, length - 1));
 }
 
+int32_t PacketReader::shift(const char* name) {
+  const double value = next();
+  const auto size = static_cast<int32_t>(checkedInteger(name, std::abs(value), 0, kMaxPosition));
+  return value < 0 ? -size : size;
+}
+
 float PacketReader::finite(const char* name) {
   const double value = next();
   if (std::abs(value) <= FLT_MAX) return static_cast<float>(value);
@@ -173,6 +179,9 @@ std::span<std::byte> PacketReader::hostArray() {
 
 void PacketReader::finish() const {
   expect(fields_.empty() && arrays_.empty(), "a shorter packet");
+}
+
+void PacketReader::expectSeparateWrites() const {
   expect(!writesOverlap(touches), "outputs that overlap nothing else");
 }
 

@@ -49,6 +49,7 @@ class PacketReader {
   }
   bool flag(const char* name) { return count(name, 0, 1) == 1; }
   int32_t indexOrNone(const char* name, uint32_t length);  // below `length`, or -1
+  int32_t shift(const char* name);                         // positions, in either direction
   float finite(const char* name);
   DType dtype(DType last);
 
@@ -68,8 +69,11 @@ class PacketReader {
 
   std::span<std::byte> hostArray();
 
-  // Checks that nothing is left over, and that no written byte is touched twice.
+  // Checks that nothing is left over.
   void finish() const;
+
+  // Checks that no written byte is touched twice.
+  void expectSeparateWrites() const;
 
   std::vector<Touch> touches;
   std::vector<Dense*> hostInputs;

@@ -30,6 +30,8 @@ constexpr uint32_t bitsOf(DType dtype) {
 // Rounded up for Q4, whose elements are half a byte.
 constexpr uint32_t bytesOf(DType dtype) { return (bitsOf(dtype) + 7) / 8; }
 
+constexpr uint32_t kMaxRotationBlock = 256;
+
 // One token of one plane: `heads` vectors of `dim` values, one after another.
 //
 // A quantized token holds the codes of all its heads (Q4: the low nibble first), then a scale and a
@@ -45,8 +47,8 @@ struct Format {
   uint32_t dim = 0;
   bool rotated = false;  // only if it is quantized
 
-  // The values in a block: the largest power of two that divides `dim`, up to 256.
-  constexpr uint32_t rotationBlock() const { return std::min(dim & (~dim + 1), 256U); }
+  // The values in a block: the largest power of two that divides `dim`, up to the limit.
+  constexpr uint32_t rotationBlock() const { return std::min(dim & (~dim + 1), kMaxRotationBlock); }
 
   constexpr uint64_t width() const { return uint64_t{heads} * dim; }
   constexpr uint64_t codeBytes() const { return width() * bitsOf(dtype) / 8; }

@@ -2,8 +2,8 @@
 //
 // The binding has checked an operation before a backend sees it: every range lies in its buffer,
 // every offset is a multiple of its element size (4 for quantized planes) and of nothing larger,
-// every count is at least 1, shapes agree, and what it writes overlaps nothing else of it. Its
-// buffers stay alive until its ticket completes.
+// every count is at least 1, shapes agree, and what it writes overlaps nothing else of it (but
+// see RelocateOp). Its buffers stay alive until its ticket completes.
 #pragma once
 
 #include <algorithm>
@@ -176,6 +176,28 @@ struct Rope {
   uint32_t secondOf(uint32_t pair) const { return firstOf(pair) + (interleaved ? 1 : pairs()); }
 };
 
+constexpr uint32_t kMaxTurnedPairs = 512;  // so that their angles need no workspace on Metal
+
+// Makes the heads of a plane stand `by` positions later: pair i turns by `by` * frequencies[i].
+struct Turning {
+  uint32_t plane = 0;
+  Rope rope;  // of at most kMaxTurnedPairs
+  int32_t by = 0;
+};
+
+// Copies the tokens of each segment of `from` to the segment of `to` with the same index and count,
+// as if one after another. Only buffers, offsets and counts matter. Targets do not overlap each
+// other, but a target may be the very memory of the same or an earlier source token of its plane.
+struct RelocateOp {
+  std::vector<Format> planes;
+  std::vector<Segment> from;
+  std::vector<Segment> to;
+  // Of any so many consecutive tokens, none overwrites the source of another. It is kMaxPosition
+  // if no token at all does.
+  uint32_t distance = kMaxPosition;
+  std::optional<Turning> turning;  // all else is copied as bits
+};
+
 // Unquantized copies of the latest tokens. A query reads its last `tokens` positions from these, as
 // far back as its run's `exactFrom`, and so too any later ones that it sees.
 struct ExactPlanes {
@@ -249,6 +271,6 @@ struct TopKOp {
   Dense out;  // I32 [rows, columns, 1, k]
 };
 
-using Op = std::variant<WriteOp, FetchOp, CopyOp, AttendOp, TopKOp>;
+using Op = std::variant<WriteOp, FetchOp, CopyOp, AttendOp, TopKOp, RelocateOp>;
 
 }  // namespace metalkv

@@ -10,17 +10,19 @@
 
 namespace metalkv::cpu {
 
-// `first` and `count` are in values, and in a quantized format they cover whole groups. In a float
-// format they may run on into the tokens that follow.
+// `first` and `count` are in values, and in a quantized format they cover whole groups, or whole
+// blocks if it is rotated. In a float format they may run on into the tokens that follow.
 class Codec {
  public:
   Codec(const Kernels& kernels, const Format& format) : kernels_(kernels), format_(format) {}
 
+  // These two hide the rotation: values are rotated on their way in, and back on their way out.
   void encode(const std::byte* source, DType from, std::byte* token, uint64_t first,
               uint64_t count) const;
   void decode(const std::byte* token, uint64_t first, uint64_t count, void* target, DType to) const;
 
-  // Decodes one head of each token to a line of f32. The lines are `stride` floats apart.
+  // Decodes one head of each token to a line of f32, as it is stored: a rotated head stays so. The
+  // lines are `stride` floats apart.
   void unpackHead(std::span<const std::byte* const> tokens, uint64_t head, float* target,
                   size_t stride) const;
 
@@ -39,6 +41,12 @@ class Codec {
   }
 
  private:
+  // At most one chunk.
+  void dequantize(const std::byte* token, uint64_t first, uint64_t count, float* values) const;
+
+  // From a plane's values to what it stores, or back.
+  void rotateAsStored(float* values, uint64_t count) const;
+
   const Kernels& kernels_;
   const Format& format_;
 };

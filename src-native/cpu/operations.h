@@ -1,4 +1,4 @@
-// The five operations. Each has a `run`, and an `estimate` of the nanoseconds that it takes one
+// The six operations. Each has a `run`, and an `estimate` of the nanoseconds that it takes one
 // thread, which decides where it runs and on how many threads. The right magnitude is enough.
 #pragma once
 
@@ -23,11 +23,13 @@ double estimate(const FetchOp& op);
 double estimate(const CopyOp& op);
 double estimate(const AttendOp& op);
 double estimate(const TopKOp& op);
+double estimate(const RelocateOp& op);
 
 void run(const WriteOp& op, const Context& context);
 void run(const FetchOp& op, const Context& context);
 void run(const CopyOp& op, const Context& context);
 void run(const AttendOp& op, const Context& context);
 void run(const TopKOp& op, const Context& context);
+void run(const RelocateOp& op, const Context& context);
 
 }  // namespace metalkv::cpu

@@ -87,8 +87,8 @@ class MetalBackend final : public Backend {
 
   void prepare(const Workload& workload) override {
     inPool([&] {
-      for (const char* kernel : {"kv_store", "kv_shift_in", "kv_shift_out", "kv_ring", "kv_copy",
-                                 "kv_attend_merge", "kv_turn_queries", "kv_turn_results"}) {
+      prepareMoves(*pipelines_, workload.attention.planes);
+      for (const char* kernel : {"kv_attend_merge", "kv_turn_queries", "kv_turn_results"}) {
         pipelines_->get(kernel);
       }
       AttendKernels(*pipelines_, workload.attention, true).buildAll();

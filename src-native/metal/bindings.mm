@@ -44,6 +44,7 @@ gpu::Plane describe(const Format& format) {
   if (isQuantized(format.dtype)) {
     plane.scaleType = static_cast<uint32_t>(format.scaleType);
     plane.groupShift = static_cast<uint32_t>(std::countr_zero(format.groupSize));
+    plane.rotationBlock = format.rotated ? format.rotationBlock() : 0;
   }
   return plane;
 }

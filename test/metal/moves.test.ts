@@ -2,8 +2,8 @@
 
 import { HiddenCache, KVCache } from 'metal-kv';
 import { describeMetal, describeSimulated } from '../support/devices';
-import { seeded } from '../support/random';
 import { KiB, take } from '../support/values';
+import { awkwardGroups } from './awkward';
 import { appendFromDevice, filledCache } from './harness';
 
 const FLOATS = ['f32', 'f16', 'bf16'];
@@ -17,20 +17,6 @@ function patterns(dtype) {
     (_, i) => (i << 16) | lows[i >>> 16],
   );
   return new Float32Array(bits.buffer);
-}
-
-/** Groups of 32 values, each of its own magnitude, some level and some with special values. */
-function awkwardGroups(count) {
-  const random = seeded(3);
-  const specials = [NaN, Infinity, -Infinity, -0, 1e-45, -(2 ** -100), 65520, -3e38];
-  const data = new Float32Array(32 * count);
-  for (let group = 0; group < count; group++) {
-    const magnitude = 2 ** (group % 2 ? random() * 260 - 135 : random() * 50 - 30);
-    const [offset, spread] = [group % 3 ? 0 : magnitude * 9, group % 11 ? magnitude : 0];
-    for (let i = 0; i < 32; i++) data[32 * group + i] = offset + spread * (random() * 2 - 1);
-    if (group % 5 === 0) data[32 * group + (group % 32)] = specials[(group / 5) % specials.length];
-  }
-  return data;
 }
 
 function bytesOf(tensor) {

@@ -108,6 +108,7 @@ struct Test {
 };
 
 std::vector<Test> moveTests();
+std::vector<Test> relocationTests();
 std::vector<Test> attentionTests();
 std::vector<Test> topKTests();
 std::vector<Test> queueTests();

@@ -27,7 +27,8 @@ int countFailures(const char* isa, uint32_t threads, uint32_t firstSeed, uint32_
   const std::unique_ptr<Backend> backend = openCpuBackend({.threads = threads});
   int count = 0;
   int failures = 0;
-  for (const auto& tests : {moveTests(), attentionTests(), topKTests(), queueTests()}) {
+  for (const auto& tests :
+       {moveTests(), relocationTests(), attentionTests(), topKTests(), queueTests()}) {
     for (const Test& test : tests) {
       count++;
       failures += passes(test, *backend, firstSeed, thinning) ? 0 : 1;

@@ -1,17 +1,17 @@
 // Writes, fetches and copies give exactly the bits of the reference.
+#include "moves.h"
+
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "cpu/host.h"
-#include "fixture.h"
+#include "cpu/rotation.h"
 
 namespace metalkv::test {
 namespace {
 
-using Bytes = std::vector<std::byte>;
-
-// Mostly ordinary values of one size, with ties, zeros, subnormals, infinities and NaNs among them.
 float awkwardValue(Fixture& f, float size, bool wild) {
   if (!wild || !f.oneIn(8)) return f.unitValue() * size;
   const uint32_t tie = f.oneOf({0x1000U, 0x8000U});
@@ -20,14 +20,26 @@ float awkwardValue(Fixture& f, float size, bool wild) {
                   INFINITY, -INFINITY, 65520.0F, 0x1p-25F, 0x1p-100F});
 }
 
-std::vector<float> awkwardValues(Fixture& f, uint64_t count) {
-  const float size = f.oneOf({1.0F, 1.0F, 0.0F, 1e-6F, 1e-29F, 3e4F, 1e38F});
-  const float shift = f.oneOf({0.0F, 0.0F, 5 * size, -0.5F});
-  const bool wild = f.oneIn(2);
-  std::vector<float> values(count);
+void clean(std::vector<float>& values, DType scaleType) {
+  const float limit = scaleType == DType::F16 ? 65504 : 0x1p118F;
   for (float& value : values) {
-    value = shift == 0 ? awkwardValue(f, size, wild) : awkwardValue(f, size, wild) + shift;
+    value = std::fabs(value) >= 0x1p-100F ? std::clamp(value, -limit, limit) : 0;
   }
+}
+
+std::vector<float> rotatedAsStored(std::vector<float> values, const Format& format) {
+  if (!format.rotated) return values;
+  clean(values, format.scaleType);
+  for (size_t apart = 1; apart < format.rotationBlock(); apart *= 2) {
+    for (size_t i = 0; i < values.size(); i++) {
+      if ((i & apart) != 0) continue;
+      const float first = values[i];
+      values[i] = first + values[i + apart];
+      values[i + apart] = first - values[i + apart];
+    }
+  }
+  for (float& value : values) value *= static_cast<float>(1 / std::sqrt(format.rotationBlock()));
+  clean(values, format.scaleType);
   return values;
 }
 
@@ -48,7 +60,7 @@ Format plainFormat(const Dense& dense) {
 Bytes recode(const std::byte* token, const Format& from, const Format& to) {
   if (from.dtype == to.dtype) return {token, token + to.tokenBytes()};
   Bytes bytes(to.tokenBytes());
-  writeToken(bytes.data(), to, readToken(token, from));
+  writeValues(bytes.data(), to, readValues(token, from));
   return bytes;
 }
 
@@ -70,7 +82,7 @@ struct Move {
     const uint32_t rows = f.between(1, 3);
     const uint32_t columns = f.oneOf({1U, 5U, 40U, 150U});
     for (uint32_t count = f.between(1, kMaxPlanes); count > 0; count--) {
-      const Format format = formats.emplace_back(f.format(f.oneOf({1U, 2U, 9U})));
+      const Format format = formats.emplace_back(storedFormat(f, f.oneOf({1U, 2U, 9U})));
       planes.push_back(
           {format, f.dense(f.floatType(), f.layout(), rows, columns, format.heads, format.dim)});
     }
@@ -112,7 +124,7 @@ void ringWrites(Fixture& f) {
   const uint32_t turning = f.between(1, 60);
   const uint32_t position = f.oneOf({0U, f.between(0, 200), kMaxPosition - 100});
   const uint32_t count = f.between(1, turning + (position < sinks ? sinks - position : 0));
-  const Format format = f.format(2);
+  const Format format = storedFormat(f, 2);
   const PlaneMove plane{format, f.dense(f.floatType(), f.layout(), 1, count + 1, 2, format.dim)};
   fillAwkwardly(f, plane.dense);
   Buffer* ring = f.buffer((sinks + turning) * format.tokenBytes());
@@ -159,6 +171,27 @@ void fetches(Fixture& f) {
         expect(columnOf(dense, row, column) == expected,
                "a fetched column has the reference's bits");
       }
+    }
+  }
+}
+
+// Both the routine that attention uses, and the steps that the other tests expect.
+void rotations(Fixture& f) {
+  for (const uint32_t dim : {32U, 64U, 96U, 128U, 192U, 512U}) {
+    const Format format{DType::Q8, DType::F32, 32, 3, dim, true};
+    const uint32_t block = format.rotationBlock();
+    std::vector<float> values(format.width());
+    std::generate(values.begin(), values.end(), [&] { return f.unitValue(); });
+    std::vector<float> rotated = values;
+    cpu::rotate(rotated.data(), rotated.size(), block);
+    expect(rotated == rotatedAsStored(values, format), "a rotation takes the documented steps");
+    for (uint32_t i = 0; i < values.size(); i++) {
+      double sum = 0;
+      for (uint32_t j = 0; j < block; j++) {
+        sum += (std::popcount(i & j) % 2 == 0 ? 1.0 : -1.0) * values[i / block * block + j];
+      }
+      expect(std::fabs(sum / std::sqrt(block) - rotated[i]) < 2e-6,
+             "a rotation multiplies by Sylvester's matrix");
     }
   }
 }
@@ -231,10 +264,37 @@ void copies(Fixture& f) {
 
 }  // namespace
 
+std::vector<float> awkwardValues(Fixture& f, uint64_t count) {
+  const float size = f.oneOf({1.0F, 1.0F, 0.0F, 1e-6F, 1e-29F, 3e4F, 1e38F});
+  const float shift = f.oneOf({0.0F, 0.0F, 5 * size, -0.5F});
+  const bool wild = f.oneIn(2);
+  std::vector<float> values(count);
+  for (float& value : values) {
+    value = shift == 0 ? awkwardValue(f, size, wild) : awkwardValue(f, size, wild) + shift;
+  }
+  return values;
+}
+
+Format storedFormat(Fixture& f, uint32_t heads) {
+  Format format = f.format(heads);
+  format.rotated = isQuantized(format.dtype) && f.oneIn(2);
+  if (format.rotated && f.oneIn(3)) format.dim = format.groupSize * f.oneOf({3U, 4U});
+  return format;
+}
+
+std::vector<float> readValues(const std::byte* token, const Format& format) {
+  return rotatedAsStored(readToken(token, format), format);
+}
+
+void writeValues(std::byte* token, const Format& format, const std::vector<float>& values) {
+  writeToken(token, format, rotatedAsStored(values, format));
+}
+
 std::vector<Test> moveTests() {
   return {{"writes convert and quantize", writes, 40},
           {"ring writes wrap behind the sinks", ringWrites, 40},
           {"fetches convert, dequantize and pad", fetches, 40},
+          {"rotations are Hadamard's", rotations, 1},
           {"conversions round every tie to even", conversions, 1},
           {"copies move their bytes and no others", copies, 8}};
 }
