@@ -247,7 +247,7 @@ Scenarios makeScenarios() {
   all["huge buffer"] = [](Rig& rig, bool /*faulty*/) {
     constexpr NSUInteger kOffset = NSUInteger{5} << 30;
     id<MTLBuffer> huge = [rig.device newBufferWithLength:kOffset + 8 options:0];
-    if (huge == nil) throw std::runtime_error("no huge buffer");
+    if (huge == nil) throw std::runtime_error("nil");
     id<MTLBlitCommandEncoder> blit = [rig.commands blitCommandEncoder];
     [blit fillBuffer:huge range:NSMakeRange(kOffset, 4) value:1];
     [blit endEncoding];
