@@ -1,7 +1,8 @@
 // Compares the declarations of every entry point with their report in api/, so that no change to
-// the public API goes unseen. Usage: node scripts/api-report.js [--update]
+// the public API goes unseen, and those with the last release's in api/released/, so that the API
+// only grows. Usage: node scripts/api-report.js [--update]
 
-const { mkdirSync } = require('node:fs');
+const { mkdirSync, readdirSync, readFileSync } = require('node:fs');
 const { basename, join } = require('node:path');
 const { parseArgs } = require('node:util');
 const manifest = require('../package.json');
@@ -42,6 +43,26 @@ function checkReports(entryPoints, update) {
   return results.every((result) => result.succeeded);
 }
 
+/**
+ * Throws if anything that was released is now missing or narrower.
+ * @param {string[]} entryPoints their .d.ts files
+ */
+function checkCompatibility(entryPoints) {
+  const { findBreaks } = require('./api-compatibility');
+  const current = entryPoints.map((file) => `${basename(file, '.d.ts')}.api.md`);
+  const read = (/** @type {string} */ path) => readFileSync(join(ROOT, 'api', path), 'utf8');
+  const released = readdirSync(join(ROOT, 'api/released'));
+  const pairs = released.map((name) => ({
+    released: read(`released/${name}`),
+    current: current.includes(name) ? read(name) : '',
+  }));
+  const breaks = findBreaks(pairs).flatMap((found, i) =>
+    found.map((text) => `${released[i]}: ${text}`),
+  );
+  if (breaks.length === 0) return;
+  throw new Error(`Programs written against the last release would break:\n${breaks.join('\n')}`);
+}
+
 runScript(() => {
   const { update = false } = parseArgs({ options: { update: { type: 'boolean' } } }).values;
   buildTypeScript();
@@ -52,5 +73,8 @@ runScript(() => {
   if (!checkReports(entryPoints, update)) {
     throw new Error('The API report failed. If the change is meant, run: npm run api -- --update');
   }
-  console.log(`api/ describes all ${entryPoints.length} entry points.`);
+  checkCompatibility(entryPoints);
+  console.log(
+    `api/ describes all ${entryPoints.length} entry points, and keeps all of the release.`,
+  );
 });
