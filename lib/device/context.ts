@@ -1,8 +1,8 @@
-import { availableParallelism, totalmem } from 'node:os';
 import { getHeapStatistics } from 'node:v8';
 import { Pool } from '../memory/pool';
 import { bufferBelow } from '../memory/slab';
 import { MetalKVError } from '../util/errors';
+import { usableCores, usableMemory } from '../util/machine';
 import { loadAddon, type NativeHandle } from './addon';
 import { Driver, fromAddon } from './driver';
 
@@ -59,9 +59,9 @@ export class Context {
     { memoryLimit, threads, pageTokens }: ContextOptions,
   ) {
     const addon = loadAddon();
-    const cores = addon.performanceCores || availableParallelism();
+    const cores = addon.performanceCores || usableCores();
     const tuning = TUNING[backend];
-    const hostLimit = Math.floor(Math.min(totalmem(), process.constrainedMemory() || Infinity) / 2);
+    const hostLimit = Math.floor(usableMemory() / 2);
     const share = (most: number, divisor: number): number =>
       Math.max(16 * KiB, bufferBelow(Math.min(most, (memoryLimit ?? hostLimit) / divisor)));
     const stagingBytes = share(tuning.stagingBytes, 64);
