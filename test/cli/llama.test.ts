@@ -72,7 +72,7 @@ test.each([
 
 test.each(['SIGINT', 'SIGTERM'])('%s ends it and leaves no file', async (signal) => {
   // A sparse tail, which would take far longer to copy than the signal takes to arrive.
-  fs.truncateSync(scratch('child'), 2 ** 33);
+  fs.truncateSync(scratch('child'), 2 ** 31);
   const watcher = fs.watch(scratch());
   const args = [...COMMAND, 'share', 'parent', 'child', '-o', 'delta'];
   const command = spawn(process.execPath, args, { cwd: scratch() });

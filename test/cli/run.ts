@@ -1,7 +1,7 @@
 import { runNode } from '../support/processes';
 
-/** The arguments that make Node run the command from its source. */
-export const COMMAND = ['-r', require.resolve('tsx/cjs'), require.resolve('../../lib/cli/main')];
+/** The arguments that make Node run the built command. */
+export const COMMAND = [require.resolve('../../dist/cli/main.js')];
 
 /** An environment in which the addon cannot be loaded. */
 export const NO_ADDON = { ...process.env, METAL_KV_ADDON: '/nowhere/metal_kv.node' };

@@ -3,8 +3,10 @@ import { findAddon } from '../../device/addon';
 import type { Backend } from '../../device/context';
 import { type Device, openDevice } from '../../device/device';
 import { messageOf } from '../../util/errors';
+import { usableCores, usableMemory } from '../../util/machine';
 import { type Command, EXIT } from '../command';
 import { faultOf, KERNEL_CHECKS } from '../doctor/checks';
+import { faultOfSaving } from '../doctor/saving';
 import { measureSpeed, WORKLOAD } from '../doctor/speed';
 import { formatBytes, formatCount } from '../format';
 import { print } from '../terminal';
@@ -27,6 +29,11 @@ class Report {
     this.row(label, `FAILED: ${text}`);
   }
 
+  verdict(check: string, fault: string | undefined): void {
+    if (fault) this.problem(check, fault);
+    else this.row(check, 'ok');
+  }
+
   /** Gives `undefined` if `work` throws, which is a problem. */
   attempt<T>(label: string, work: () => T): T | undefined {
     try {
@@ -42,9 +49,10 @@ function describeSystem(report: Report): void {
   const processor = os.cpus().at(0)?.model.trim() ?? 'unknown';
   report.section('System');
   report.row('Platform', `${os.type()} ${os.release()}, ${os.machine()}`);
-  report.row('Node', `${process.version} for ${process.arch}`);
-  report.row('Processor', `${processor}, ${formatCount(os.availableParallelism(), 'core')}`);
-  report.row('Memory', formatBytes(os.totalmem()));
+  const { bun, node } = process.versions;
+  report.row(bun ? 'Bun' : 'Node', `v${bun ?? node} for ${process.arch}`);
+  report.row('Processor', `${processor}, ${formatCount(usableCores(), 'core')}`);
+  report.row('Memory', formatBytes(usableMemory()));
   for (const name of ['METAL_KV_ADDON', 'METAL_KV_BACKEND', 'METAL_KV_CPU_ISA']) {
     if (process.env[name]) report.row(name, process.env[name]);
   }
@@ -69,7 +77,21 @@ function openReference(): Device {
   }
 }
 
-function examine(report: Report, backend: Backend, simulated: boolean): void {
+function checkKernels(report: Report, device: Device): void {
+  using reference = openReference();
+  if (device.backend === 'cpu' && !reference.name.includes('portable')) {
+    // Bun hides changes of `process.env` from addons, so the kernels would meet only themselves.
+    return report.row('Kernels', 'not checked: run doctor with Node for that');
+  }
+  report.row('Checked against', reference.name);
+  for (const check of KERNEL_CHECKS) {
+    const fault = faultOf(check, device, reference);
+    const kernels = device.backend === 'metal' ? ` (${check.kernels.join(', ')})` : '';
+    report.verdict(`  ${check.name}`, fault && fault + kernels);
+  }
+}
+
+async function examine(report: Report, backend: Backend, simulated: boolean): Promise<void> {
   using device = report.attempt('Device', () => openDevice({ backend }));
   if (!device) return;
   const { maxBufferBytes, workingSetBytes } = findAddon().addon.describe(device.handle);
@@ -80,14 +102,8 @@ function examine(report: Report, backend: Backend, simulated: boolean): void {
   }
   report.row('Default memory limit', formatBytes(device.memory().limitBytes));
 
-  using reference = openReference();
-  report.row('Checked against', reference.name);
-  for (const check of KERNEL_CHECKS) {
-    const fault = faultOf(check, device, reference);
-    const kernels = backend === 'metal' ? ` (${check.kernels.join(', ')})` : '';
-    if (fault) report.problem(`  ${check.name}`, fault + kernels);
-    else report.row(`  ${check.name}`, 'ok');
-  }
+  checkKernels(report, device);
+  report.verdict('Save and load', await faultOfSaving(device));
 
   if (simulated) return report.row('Speed', 'not measured: a simulator says nothing of hardware');
   report.row('Workload', WORKLOAD);
@@ -97,12 +113,13 @@ function examine(report: Report, backend: Backend, simulated: boolean): void {
 export const command: Command = {
   description: `\
 Prints the platform, each device and its limits, checks every kernel against the
-CPU backend's portable code, and measures decode attention for a moment. Paste
-the output into a bug report. If anything fails, the exit code is 1.`,
+CPU backend's portable code, saves and loads a cache, and measures decode
+attention for a moment. Paste the output into a bug report. If anything fails,
+the exit code is 1.`,
   operands: [],
   options: {},
 
-  run() {
+  async run() {
     const report = new Report();
     print(`metal-kv ${version()}`);
     describeSystem(report);
@@ -113,9 +130,9 @@ the output into a bug report. If anything fails, the exit code is 1.`,
       const absence = simulated ? undefined : whyNoMetal();
       report.section('Metal');
       if (absence) report.row('Device', `none: ${absence}`);
-      else examine(report, 'metal', simulated);
+      else await examine(report, 'metal', simulated);
       report.section('CPU');
-      examine(report, 'cpu', false);
+      await examine(report, 'cpu', false);
     }
     const { problems } = report;
     report.section(problems ? `Found ${formatCount(problems, 'problem')}.` : 'All is well.');
