@@ -17,5 +17,7 @@ module.exports = {
     ...['Math', 'Number', 'Infinity', 'Array', 'Object', 'Map', 'Set', 'Symbol', 'DataView'],
     ...['Float32Array', 'Float64Array', 'Int32Array', 'Uint8Array', 'Uint16Array', 'Uint32Array'],
   ],
+  // By default jest leaves one core idle, which on a small machine is half of them.
+  maxWorkers: '100%',
   testTimeout: 120_000,
 };

@@ -11,21 +11,21 @@ const { writeShaderHeader } = require('./embed-shaders');
 const { ROOT, runScript, tool } = require('./run');
 const { buildTypeScript } = require('./setup');
 
-/** Other versions format and judge differently. */
-const LLVM_VERSION = 19;
+/** Other versions format and judge differently. Before 22, clang-tidy also checks system headers. */
+const LLVM_VERSIONS = { 'clang-format': 19, 'clang-tidy': 22 };
 const GENERATED = 'build/lint';
-const SHALLOW_ANALYSIS = ['-Xclang', '-analyzer-config', '-Xclang', 'mode=shallow'];
 
 /** @typedef {[command: string, ...args: string[]]} Job */
 
-/** @param {string} name */
+/** @param {keyof typeof LLVM_VERSIONS} name */
 function llvmTool(name) {
-  const found = [`${name}-${LLVM_VERSION}`, name].find((command) => {
+  const version = LLVM_VERSIONS[name];
+  const found = [`${name}-${version}`, name].find((command) => {
     const { stdout } = spawnSync(command, ['--version'], { encoding: 'utf8' });
-    return stdout?.includes(`version ${LLVM_VERSION}.`);
+    return stdout?.includes(`version ${version}.`);
   });
   if (found) return found;
-  throw new Error(`Linting needs ${name} ${LLVM_VERSION} (Debian: ${name}-${LLVM_VERSION})`);
+  throw new Error(`Linting needs ${name} ${version} (Debian: ${name}-${version})`);
 }
 
 /**
@@ -35,14 +35,16 @@ function llvmTool(name) {
 function compilerFlags(file) {
   const folders = ['src-native', 'shaders', 'include', 'tools/metal-sim', GENERATED];
   const objc = ['-fobjc-runtime=gnustep-2.0', '-fblocks', '-Itools/metal-sim/include'];
+  // Following calls makes the analyzer several times slower, so only the product gets that. Its
+  // usual budget is three times this one, and goes on more paths through the same code.
+  const analysis = file.startsWith('src-native/') ? 'max-nodes=75000' : 'mode=shallow';
   return [
     ...['-std=c++20', '-w', '-DNAPI_VERSION=8', '-DNAPI_CPP_EXCEPTIONS'],
     ...folders.map((folder) => `-I${folder}`),
     ...nodeIncludes().flatMap((folder) => ['-isystem', folder]),
     ...(file.endsWith('.mm') ? objc : []),
     ...(/(?<!\.no-arc)\.mm$/.test(file) ? ['-fobjc-arc'] : []),
-    // Following calls makes the analyzer several times slower, so only the product gets that.
-    ...(file.startsWith('src-native/') ? [] : SHALLOW_ANALYSIS),
+    ...['-Xclang', '-analyzer-config', '-Xclang', analysis],
     ...(file.endsWith('/neon.cc') ? ['--target=aarch64-linux-gnu'] : []),
   ];
 }

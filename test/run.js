@@ -1,10 +1,25 @@
-// `npm test`: sets up, builds the simulator where it is needed, and passes its arguments to jest.
+// `npm test` and `npm run test:slow`: sets up, builds the simulator where it is needed, and runs jest.
+// Usage: node test/run.js quick|slow [JEST ARGUMENT...]
 
 const { run, runScript, tool } = require('../scripts/run');
 const { setUp } = require('../scripts/setup');
 const { buildSimulator, canBuildSimulator } = require('../tools/metal-sim/build');
 
 const NO_SIMULATOR = 'the simulator needs clang 19 or later';
+
+/** Soaks, fuzzing, gibibytes, processes that are killed, and the tests of the simulator itself. */
+const SLOW = [
+  '**/test/hardening/{fuzz,process,scale}.test.ts',
+  '**/test/files/crashes.test.ts',
+  '**/test/prefix/soak.test.ts',
+  '**/test/metal-sim/*.test.ts',
+];
+
+/** The central property test is in both. In the slow one it gets more cases, and other ones. */
+const SUITES = {
+  quick: { files: ['**/*.test.ts', ...SLOW.map((pattern) => `!${pattern}`)], runs: '1' },
+  slow: { files: [...SLOW, '**/test/property/*.test.ts'], runs: '4' },
+};
 
 /** @returns {Promise<string>} what is tested */
 async function prepareBackends() {
@@ -28,7 +43,10 @@ async function prepareBackends() {
 }
 
 runScript(async () => {
+  const [suite, ...args] = process.argv.slice(2);
+  const { files, runs } = SUITES[suite];
+  process.env.METAL_KV_RUNS ||= runs;
   setUp();
   console.log(await prepareBackends());
-  run(tool('jest'), process.argv.slice(2));
+  run(tool('jest'), [...args, '--testMatch', ...files]);
 });

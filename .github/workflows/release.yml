@@ -15,8 +15,6 @@ jobs:
 
   prebuild:
     runs-on: ${{ matrix.os }}
-    # Debian 12's libraries are older than the runner's, so the addon loads on more systems.
-    container: ${{ startsWith(matrix.target, 'linux') && 'node:20-bookworm' || '' }}
     strategy:
       matrix:
         include:
@@ -29,7 +27,9 @@ jobs:
       - uses: actions/setup-node@v5
         with:
           node-version: 20
-      - run: npm run build
+      - uses: mamba-org/setup-micromamba@v2
+        if: runner.os == 'Linux'
+      - run: npm run build:prebuild
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.target }}

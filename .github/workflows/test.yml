@@ -44,6 +44,8 @@ jobs:
           METAL_KV_BACKEND: metal
       - run: npm test
         if: ${{ !cancelled() }}
+      - run: npm run test:slow
+        if: ${{ !cancelled() }}
       - run: npm run test:node-llama-cpp
         if: ${{ !cancelled() }}
       - run: npm run test:install
@@ -65,3 +67,4 @@ jobs:
       - run: node dist/cli/main.js doctor
         env:
           METAL_KV_ADDON: build/cmake/Release/metal_kv.node
+      - run: npm run build:prebuild && node dist/cli/main.js doctor
