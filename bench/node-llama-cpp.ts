@@ -89,7 +89,7 @@ class Asker {
     const gpu = process.platform === 'darwin' ? 'auto' : false;
     const llama = await peer.getLlama({ gpu, build: 'never', logLevel: 'error' });
     const model = await llama.loadModel({ modelPath: MODEL });
-    const context = await model.createContext({ contextSize: known + SYSTEM_TOKENS, threads });
+    const context = await model.createContext({ contextSize: 2 * known, threads });
     return new Asker(peer, context, setting, firstQuestion);
   }
 
