@@ -92,6 +92,7 @@ export function runQuery(layer: Layer, query: Query): Tensor {
 
   if (columns === 0) return given ?? Tensor.allocate(context, shape, dtype);
 
+  context.pool.keepWorkingSet();
   let out = given;
   const uploads: Block[] = [];
   try {

@@ -5,6 +5,7 @@ import { findSpots, mayFit, obtainableBytes, refusal, surelyFits } from './room'
 import { Block, type Heap } from './slab';
 import { type Backing, type BlockCopy, type PoolOptions, Slabs } from './slabs';
 import type { Transaction } from './transaction';
+import { canGiveBack, giveBack, isPastWorkingSet } from './working-set';
 
 export type { Backing, BlockCopy, Demand };
 
@@ -76,14 +77,29 @@ export class Pool {
   /** Whether one transaction could allocate all of the demands now. */
   canAllocate(demands: readonly Demand[]): boolean {
     this.slabs.measureCeiling();
-    if (surelyFits(this.slabs, demands)) return true;
+    const isPast = isPastWorkingSet(this.slabs);
+    if (!isPast && surelyFits(this.slabs, demands)) return true;
     this.drain();
+    if (isPast && !canGiveBack(this.slabs)) return false;
     return surelyFits(this.slabs, demands) || findSpots(this.slabs, demands) !== undefined;
   }
 
   /** Throws `ERR_OUT_OF_MEMORY` unless `canAllocate`. */
   assertRoom(demands: readonly Demand[]): void {
     if (!this.canAllocate(demands)) throw refusal(this.slabs, demands, this.spareBytes);
+  }
+
+  /**
+   * For a call that is about to queue work, even if it allocates nothing. If the process is past the
+   * GPU's working set, this evicts prefixes and releases slabs, or throws `ERR_OUT_OF_MEMORY`.
+   */
+  keepWorkingSet(): void {
+    this.slabs.measureCeiling();
+    if (!isPastWorkingSet(this.slabs)) return;
+    this.assertRoom([]);
+    if (!giveBack(this.slabs, (bytes) => this.evict(bytes))) {
+      throw refusal(this.slabs, [], this.spareBytes);
+    }
   }
 
   /**
@@ -116,8 +132,9 @@ export class Pool {
     this.drain();
     withdraw(slabs, claims);
     this.assertRoom(claims);
+    const evict = (bytes: number): boolean => this.evict(bytes);
     try {
-      if (place(slabs, claims, (bytes) => this.evict(bytes))) return;
+      if (giveBack(slabs, evict) && place(slabs, claims, evict)) return;
     } catch (error) {
       withdraw(slabs, claims);
       if (!hasCode(error, 'ERR_OUT_OF_MEMORY')) throw error;

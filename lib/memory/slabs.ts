@@ -195,6 +195,10 @@ export class Slabs {
     for (const { bytes } of copies) this.bytesCopied += bytes;
   }
 
+  isBusy(slab: Slab): boolean {
+    return this.backing.isBusy(slab.buffer);
+  }
+
   /** Releases the retired buffers that queued work has finished with. */
   sweep(): void {
     for (const slab of this.retired) if (!this.backing.isBusy(slab.buffer)) this.release(slab);

@@ -78,6 +78,7 @@ export function planPages(
  * if nothing else is left, a padded prefill gives up the pages that were its way back.
  */
 export function transact<T>(layers: readonly Layer[], plan: (tx: Transaction) => T): T {
+  layers[0].context.pool.keepWorkingSet();
   try {
     return Transaction.run(plan);
   } catch (error) {

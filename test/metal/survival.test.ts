@@ -150,6 +150,44 @@ describeSimulated('the working set', (open) => {
     expect(out.toFloat32Array()).toEqual(tokens(1).fill(3));
   });
 
+  test('refuses work that needs no new buffer when others pass it, and the device goes on', () => {
+    const device = open();
+    using cache = cacheOn(device);
+    using token = device.tensor(tokens(1), [1, 1, 1, 1024]);
+    cache.append(token, token);
+    using out = cache.attend(token);
+    device.synchronize();
+    leave(-MiB);
+    expect(cache.canStep([1])).toBe(false);
+    for (const call of [
+      () => cache.beginStep({ lengths: [1] }),
+      () => cache.append(token, token),
+      () => cache.attend(token, { out }),
+    ]) {
+      expectError(call, 'ERR_OUT_OF_MEMORY', /working set/);
+    }
+    leave(8 * MiB);
+    cache.append(token, token);
+    expect(cache.offset).toBe(2);
+  });
+
+  test('evicts prefixes when others pass it, though no buffer is needed', async () => {
+    const device = open();
+    using prefixes = new PrefixCache(device, { maxBytes: 64 * MiB, namespace: 'model' });
+    using cache = cacheOn(device);
+    using token = device.tensor(tokens(1), [1, 1, 1, 1024]);
+    cache.append(token, token);
+    using prompt = cacheOn(device);
+    prompt.append(tokens(4096), tokens(4096));
+    await prefixes.insert(prompt, range(0, 4096));
+    prompt.clear();
+    device.synchronize();
+    leave(-4 * MiB);
+    cache.append(token, token);
+    device.synchronize();
+    expect(device.memory().evictableBytes).toBeLessThan(28 * MiB);
+  });
+
   test('evicts prefixes before it refuses', async () => {
     const device = open();
     using prefixes = new PrefixCache(device, { maxBytes: 64 * MiB, namespace: 'model' });
