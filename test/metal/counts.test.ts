@@ -366,7 +366,9 @@ describeSimulated('the public API', (open) => {
       appendFromDevice(device, ring, token(3));
 
       using rotated = new KVCache(device, { kvHeads: 1, headDim: 64, dtype: 'q4', rotate: true });
-      rotated.append(new Float32Array(64), new Float32Array(64));
+      appendFromDevice(device, rotated, Array(2).fill(randomInput([1, 2, 1, 64], random)));
+      for (const each of [cache, rotated]) each.discard(0, 1, { rope: { frequencies: [1] } });
+      rotated.fetch()[Symbol.dispose]();
       rotated.attend(randomInput([1, 1, 1, 64], random)).dispose();
 
       using sparse = new MLACache(device, { kvLoraRank: 1, ropeHeadDim: 1, dsa: { headDim: 8 } });

@@ -103,6 +103,26 @@ const MOVES: Omit<KernelCheck, 'tolerance'>[] = [
     },
   },
   {
+    name: 'store and fetch rotated',
+    kernels: ['kv_rotate_in', 'kv_rotate_out'],
+    run(device) {
+      using cache = new KVCache(device, { ...GEOMETRY, dtype: 'q4', rotate: true });
+      append(cache, 9);
+      return contents(cache);
+    },
+  },
+  {
+    name: 'discard',
+    kernels: ['kv_turn_floats', 'kv_turn_codes'],
+    run: (device) =>
+      (['f16', 'q8'] as const).flatMap((dtype) => {
+        using cache = new KVCache(device, { ...GEOMETRY, dtype });
+        append(cache, 12);
+        cache.discard(2, 7, { rope: { frequencies: [1, 0.1, 0.01] } });
+        return contents(cache);
+      }),
+  },
+  {
     name: 'copy on write',
     kernels: ['kv_copy'],
     // Whole words are copied by a blit, and anything else by the kernel.
