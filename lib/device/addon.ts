@@ -113,5 +113,7 @@ function howToBuild(): string {
   }
   // A whole path, since `npx metal-kv` works only where the package is a direct dependency.
   const quoted = /^[\w@+./-]+$/.test(command) ? command : `'${command.replaceAll("'", "'\\''")}'`;
-  return `Your package manager may have skipped its install script. Compile it with:\n  node ${quoted} build`;
+  // Under Yarn's Plug'n'Play, only a Node that Yarn starts can find the package's dependencies.
+  const node = process.versions.pnp ? 'yarn node' : 'node';
+  return `Your package manager may have skipped its install script. Compile it with:\n  ${node} ${quoted} build`;
 }

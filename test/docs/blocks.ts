@@ -11,7 +11,12 @@ export const PAGES = [
 
 const FENCED = /^( *)```(js|javascript|ts|typescript)\b.*\n([^]*?)^\1```$/gm;
 
-/** Each js and ts block. A first line such as `// Needs Redis` gives its `need`. */
+const PROMISE = /console\.log\(.*; \/\/ (.+)$|^ *\/\/ Prints: (.+)$/gm;
+
+/**
+ * Each js and ts block. A first line such as `// Needs Redis` gives its `need`. The comment
+ * after a `console.log` is `promised` as its output, and `, then ` parts the outputs of a loop.
+ */
 export function blocksIn(markdown: string) {
   return [...markdown.matchAll(FENCED)].map(({ 1: indent, 2: language, 3: body, index }) => {
     const code = body.replace(new RegExp(`^${indent}`, 'gm'), '');
@@ -20,6 +25,7 @@ export function blocksIn(markdown: string) {
       line: markdown.slice(0, index).split('\n').length,
       code,
       extension: `.${format}${language[0]}s`,
+      promised: [...code.matchAll(PROMISE)].flatMap(([, a, b]) => (a ?? b).split(', then ')),
       need: /^\/\/ Needs (?:an? )?(\w+)/.exec(code)?.[1],
     };
   });
@@ -27,4 +33,16 @@ export function blocksIn(markdown: string) {
 
 export function blocksOf(page: string) {
   return blocksIn(readFileSync(join(ROOT, page), 'utf8'));
+}
+
+/** Throws unless `output` has each promise as whole lines, in order. `…` stands for any text. */
+export function checkOutput(output: string, promised: string[]) {
+  let rest = output;
+  for (const text of promised) {
+    const escaped = text.replace(/[\\^$.*+?()[\]{}|]/g, '\\$&');
+    const pattern = escaped.replace(/ +/g, '\\s+').replaceAll('…', '.*');
+    const found = new RegExp(`^${pattern}\\n`, 'm').exec(rest);
+    if (!found) throw new Error(`It promises "${text}", but prints:\n${output}`);
+    rest = rest.slice(found.index + found[0].length);
+  }
 }

@@ -1,4 +1,5 @@
-// Runs every example of the README and the docs, against dist/, in an empty folder.
+// Runs every example of the README and the docs, against dist/, in an empty folder, and compares what
+// it prints with what its comments promise.
 
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -6,7 +7,7 @@ import { pathToFileURL } from 'node:url';
 import { ROOT } from '../../scripts/run';
 import { runNode } from '../support/processes';
 import { useScratchDirectory } from '../support/scratch';
-import { blocksIn, blocksOf, PAGES } from './blocks';
+import { blocksIn, blocksOf, checkOutput, PAGES } from './blocks';
 import { install, NEEDS } from './needs';
 
 const scratch = useScratchDirectory();
@@ -16,12 +17,13 @@ const EXAMPLES = PAGES.flatMap((page) => blocksOf(page).map((block) => ({ page, 
 
 /** Runs Node in the scratch folder. A failure shows all that it printed. */
 function expectToRun(args, variables = {}) {
-  const env = { ...process.env, ...variables };
+  const env = { ...process.env, FORCE_COLOR: '0', ...variables };
   const { status, stdout, stderr } = runNode(args, { cwd: scratch(), env, timeout: 100_000 });
   if (status !== 0) throw new Error(`It ended with ${status}\n${stdout}${stderr}`);
+  return stdout;
 }
 
-async function runExample({ code, extension, need }) {
+async function runExample({ code, extension, need, promised }) {
   const file = scratch(`example${extension}`);
   writeFileSync(file, code);
   const loader = extension.endsWith('ts')
@@ -30,7 +32,8 @@ async function runExample({ code, extension, need }) {
   if (need) expect(Object.keys(NEEDS)).toContain(need);
   const provided = await NEEDS[need]?.provide(scratch(), code);
   try {
-    expectToRun([...loader.map(String), file], provided?.env);
+    const args = [...loader.map(String), ...(provided?.runner ?? []), file];
+    checkOutput(expectToRun(args, provided?.env), promised);
   } finally {
     await provided?.stop?.();
   }
@@ -64,4 +67,13 @@ test('an example that throws is found, also inside a list', async () => {
   expect(blocks).toMatchObject([{ line: 7, extension: '.cjs' }]);
   await expect(runExample(blocks[0])).rejects.toThrow('stale');
   expect(EXAMPLES.length).toBeGreaterThan(0);
+});
+
+test('an example that prints something else than it promises is found', async () => {
+  const loop = (comment) =>
+    blocksIn(`\`\`\`js\nfor (const n of [1, 12]) console.log([n], 'ms');${comment}\n\`\`\`\n`)[0];
+  await runExample(loop(' // [ 1 ] ms, then [ … ] ms'));
+  for (const wrong of [' // [ 12 ] ms, then [ 1 ] ms', ' // [ 1 ]', '\n// Prints: [ 2 ] ms']) {
+    await expect(runExample(loop(wrong))).rejects.toThrow('It promises');
+  }
 });

@@ -17,7 +17,10 @@ export function install(folder, name, path) {
   symlinkSync(path, link);
 }
 
-/** `provide` readies the example's folder. It may give variables to set, and something to stop. */
+/**
+ * `provide` readies the example's folder. It may give variables to set, a `runner` that takes the
+ * example's file, and something to stop.
+ */
 export const NEEDS = {
   Redis: {
     isMet: hasRedis,
@@ -28,6 +31,10 @@ export const NEEDS = {
       const { socket, stop } = await startRedis(folder);
       return { env: { REDIS_URL: `unix://${socket}` }, stop };
     },
+  },
+  jest: {
+    isMet: true,
+    provide: () => ({ runner: [require.resolve('jest/bin/jest'), '--config={}', '--testRegex'] }),
   },
   engine: {
     isMet: true,

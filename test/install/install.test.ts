@@ -1,17 +1,17 @@
 // The ways to install the package, and the ways to use it once it is installed.
 
 import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
+import { basename, dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import manifest from '../../package.json';
 import { ROOT, tool } from '../../scripts/run';
-import { blocksOf } from '../docs/blocks';
-import { copyCheckout, pack, Project, removeProjects } from './project';
+import { blocksOf, checkOutput, PAGES } from '../docs/blocks';
+import { copyCheckout, installTools, pack, Project, removeProjects } from './project';
 
 const PACKAGE = 'node_modules/metal-kv';
 const LOCAL_BUILD = `${PACKAGE}/build/Release/metal_kv.node`;
 const PREBUILD = `prebuilds/${process.platform}-${process.arch}/metal_kv.node`;
-const PNPM = 'pnpm@10.18.0';
+const MANAGERS = ['pnpm@12.30.1', '@yarnpkg/cli-dist@4.19.0', 'bun@1.5.0'];
 const NO_COMPILER = { CC: 'false', CXX: 'false' };
 const ENTRY_POINTS = Object.keys(manifest.exports)
   .filter((path) => !path.endsWith('.json'))
@@ -25,18 +25,22 @@ let source, tarball, files;
 /** A project that has installed the tarball. */
 let user;
 
-function runExample(project) {
+function runExample(project, runtime = 'node') {
   project.write('example.cjs', AS_COMMONJS);
-  return project.attempt(['node', 'example.cjs']);
+  return project.attempt([...runtime.split(' '), 'example.cjs']);
 }
 
-function expectExampleToRun(project) {
-  expect(runExample(project)).toMatchObject({ status: 0, stdout: expect.stringMatching(/\w/) });
+function expectExampleToRun(project, runtime?) {
+  expect(runExample(project, runtime)).toMatchObject({
+    status: 0,
+    stdout: expect.stringMatching(/\w/),
+  });
 }
 
 beforeAll(() => {
   source = copyCheckout();
   ({ tarball, files } = pack(source, 'tarball'));
+  installTools(MANAGERS);
   user = new Project('user');
   user.run(['npm', 'install', tarball]);
 });
@@ -90,6 +94,29 @@ describe("once it is installed, the README's first example runs", () => {
   });
 });
 
+test("the manual's leak check fails a test that forgets to dispose", () => {
+  const { code } = blocksOf('docs/install.md').find(({ need }) => need === 'jest');
+  user.write('leaks.spec.js', code.replace('cache.dispose();', ''));
+  const { status, output } = user.attempt([tool('jest'), 'leaks']);
+  expect([status, output]).toEqual([1, expect.stringMatching(/Expected: 0\s+Received: [1-9]/)]);
+  user.run(['rm', 'leaks.spec.js']);
+});
+
+describe('under Bun', () => {
+  const examples = PAGES.flatMap((page) => blocksOf(page).map((block) => ({ page, ...block })));
+
+  test.each(examples.filter(({ need }) => !need))('$page:$line runs', (example) => {
+    const file = `${example.page}/${example.line}/example${example.extension}`;
+    user.write(file, example.code);
+    checkOutput(user.run(['bun', 'run', '--cwd', dirname(file), basename(file)]), example.promised);
+  });
+
+  test('doctor finds all well, and does not compare kernels with themselves', () => {
+    const report = user.run(['bun', '--bun', 'metal-kv', 'doctor']);
+    expect(report).toMatch(/Bun +v[^]*Kernels +not checked.*\s+Save and load +ok[^]*All is well/);
+  });
+});
+
 test.each(ENTRY_POINTS)('import and require give the same %s, with no optional peer', (name) => {
   user.write(
     'same.mjs',
@@ -116,27 +143,25 @@ test("a git URL installs, by the README's commands", () => {
   expectExampleToRun(project);
 });
 
-describe('where install scripts are skipped, the error names a command that works', () => {
-  function expectRemedyToWork(project) {
-    const { status, output } = runExample(project);
+describe('where install scripts are skipped', () => {
+  // The commands of docs/install.md, and what runs a program there.
+  test.each([
+    ['npm', 'npm install --ignore-scripts', 'npx --no', 'node'],
+    ['pnpm', 'pnpm add --ignore-scripts', 'pnpm exec', 'node'],
+    ['Yarn', 'yarn add', 'yarn', 'yarn node'],
+    ['Bun', 'bun add', 'bun run', 'bun'],
+  ])('with %s, the error names a command that works', (name, install, execute, runtime) => {
+    const project = new Project(name);
+    project.write('package.tgz', readFileSync(tarball));
+    project.run([...install.split(' '), './package.tgz']);
+    const failure = project.attempt([...execute.split(' '), 'metal-kv', 'build'], NO_COMPILER);
+    expect(failure).toMatchObject({ status: 1, output: expect.stringMatching(/That needs /) });
+
+    const { status, output } = runExample(project, runtime);
     expect(status).toBe(1);
     const [, command] = /Compile it with:\n +(.+)/.exec(output);
     project.run(['sh', '-c', command]);
-    expectExampleToRun(project);
-  }
-
-  test('with npm', () => {
-    const project = new Project('no-scripts');
-    project.run(['npm', 'install', '--ignore-scripts', tarball]);
-    const failure = project.attempt(['npx', '--no', 'metal-kv', 'build'], NO_COMPILER);
-    expect(failure).toMatchObject({ status: 1, output: expect.stringMatching(/That needs /) });
-    expectRemedyToWork(project);
-  });
-
-  test('with pnpm, which skips them by default', () => {
-    const project = new Project('pnpm');
-    project.run(['npx', '--yes', PNPM, 'add', '--store-dir', project.path('store'), tarball]);
-    expectRemedyToWork(project);
+    expectExampleToRun(project, runtime);
   });
 });
 

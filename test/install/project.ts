@@ -11,6 +11,8 @@ const WORK = fs.realpathSync(fs.mkdtempSync(join(tmpdir(), "metal-kv user's (tes
 
 export const removeProjects = () => fs.rmSync(WORK, { recursive: true, force: true });
 
+const TOOLS = join(WORK, 'tools/node_modules/.bin');
+
 /** Without what `npm run` and the tests have added, such as the checkout's own node-gyp. */
 function userEnvironment() {
   const isOurs = (name) =>
@@ -18,10 +20,16 @@ function userEnvironment() {
   const folders = process.env.PATH.split(delimiter);
   return {
     ...Object.fromEntries(Object.entries(process.env).filter(([name]) => !isOurs(name))),
-    PATH: folders.filter((folder) => !folder.includes('node_modules')).join(delimiter),
+    PATH: [TOOLS, ...folders.filter((folder) => !folder.includes('node_modules'))].join(delimiter),
     npm_config_prefer_offline: 'true',
     npm_config_audit: 'false',
     npm_config_fund: 'false',
+    // The other package managers keep their stores here, and not in the home folder.
+    pnpm_config_store_dir: join(WORK, 'stores/pnpm'),
+    YARN_GLOBAL_FOLDER: join(WORK, 'stores/yarn'),
+    BUN_INSTALL_CACHE_DIR: join(WORK, 'stores/bun'),
+    YARN_ENABLE_TELEMETRY: '0',
+    DO_NOT_TRACK: '1',
   };
 }
 
@@ -59,6 +67,11 @@ export class Project {
     if (status !== 0) throw new Error(`${command.join(' ')} ended with ${status}\n${output}`);
     return stdout;
   }
+}
+
+/** Puts the commands of these npm packages on the PATH of every project. */
+export function installTools(packages) {
+  new Project('tools').run(['npm', 'install', ...packages]);
 }
 
 /** A git repository of the checkout as it is now, with what is not yet committed. */
