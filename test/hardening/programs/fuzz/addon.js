@@ -26,6 +26,12 @@ function exercise(device) {
     cache.attend(onDevice(2, 3, 2, 32));
     cache.fetch({ layout: 'BHTD' });
   }
+  for (const options of [{}, { dtype: 'q4', valueDtype: 'q8', groupSize: 32, rotate: true }]) {
+    const cache = new KVCache(device, { kvHeads: 2, headDim: 64, ...options });
+    cache.append(onDevice(1, 14, 2, 64), onDevice(1, 14, 2, 64));
+    cache.discard(1, 2, { rope: { frequencies: [1, 0.1], offset: 2 } });
+    cache.fetch();
+  }
   const mla = new MLACache(device, { kvLoraRank: 8, ropeHeadDim: 2, dsa: { headDim: 4 } });
   void mla.warmUp({ queryHeads: 2 });
   mla.append(ones(1, 9, 8), ones(1, 9, 2), ones(1, 9, 4));
