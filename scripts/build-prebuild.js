@@ -7,8 +7,8 @@ const { buildNative } = require('./build-native');
 const { ROOT, run, runScript } = require('./run');
 const { installDependencies } = require('./setup');
 
-/** The newest version of each system library's symbols that the official Node 20 needs. */
-const NODE_NEEDS = { GLIBC: '2.28', GLIBCXX: '3.4.21', CXXABI: '1.3.9', GCC: '3.4' };
+/** The symbols that the official Node 20 needs: those of glibc 2.28, and of GCC 5's libraries. */
+const NODE_NEEDS = { GLIBC: '2.28', GLIBCXX: '3.4.21', CXXABI: '1.3.9', GCC: '4.8.0' };
 const TOOLCHAIN = join(ROOT, 'build/prebuild-toolchain');
 
 /** @param {string} name */
@@ -37,7 +37,7 @@ function buildForLinux() {
     CC: program('gcc'),
     CXX: program('g++'),
     // C++20 needs a newer library than old systems have, so the addon has a hidden copy of its own.
-    LDFLAGS: '-static-libstdc++ -Wl,--exclude-libs,ALL',
+    LDFLAGS: '-static-libstdc++ -Wl,--exclude-libs,ALL,--strip-debug',
   });
   const addon = buildNative();
   // This compiler tells the loader to search its own folder, which users do not have.
