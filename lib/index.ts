@@ -32,7 +32,6 @@ export {
 } from './caches/cache';
 export type { AnyCache } from './caches/any-cache';
 export type { WarmUpOptions } from './caches/warm-up';
-export type { Rope } from './models/rope';
 export { type BidirectionalSpan, Step, type StepOptions } from './caches/step';
 export { Snapshot } from './caches/snapshot';
 export { LayerCache } from './caches/layer-cache';
@@ -63,6 +62,9 @@ export {
 } from './caches/recurrent-cache';
 export type { RecurrentCacheOptions } from './models/recurrent';
 export { ModelCache } from './caches/model-cache';
+export type { Bidirectional } from './models/families/family';
+export type { ModelCacheOptions } from './models/model';
+export { type Rope, ropeFromConfig } from './models/rope';
 export type { FromConfigOptions } from './models/layers';
 
 export { PrefixCache } from './prefix/prefix-cache';

@@ -1,16 +1,28 @@
 import { contextOf, type Device } from '../device/device';
 import { LIFETIME, Lifetime } from '../device/handle';
-import { type FromConfigOptions, type LayerPlan, layersFromConfig } from '../models/layers';
+import { Decoder } from '../models/decoder';
+import type { Bidirectional } from '../models/families/family';
+import {
+  type FromConfigOptions,
+  type LayerPlan,
+  type ModelPlan,
+  planModel,
+} from '../models/layers';
+import { checkModelOptions, type ModelCacheOptions } from '../models/model';
 import { Stack } from '../sequence/stack';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
 import { Cache, checkCache, ROPES, SPAWN, stackOf } from './cache';
+import { HiddenCache } from './hidden-cache';
 import { KVCache } from './kv-cache';
 import { MLACache } from './mla-cache';
 import { RecurrentCache } from './recurrent-cache';
 
 /** How deep models may lie within models. */
 const MAX_DEPTH = 64;
+
+/** @internal The key of a model's checked options. */
+export const MODEL_OPTIONS = Symbol('model options');
 
 /** The layers that belong to a model. */
 const owned = new WeakSet<Cache>();
@@ -27,13 +39,17 @@ const owned = new WeakSet<Cache>();
  * ```
  */
 export class ModelCache<Layer extends Cache = Cache> extends Cache {
-  /** Its layers, in order. */
+  /** Its caches in order, each listed once. `layerOf` finds the one that a layer of the decoder uses. */
   readonly layers: readonly Layer[];
+  /** For each layer of the decoder, the index of its cache in `layers`, or `null` if it has none. */
+  readonly decoderLayers: readonly (number | null)[];
+  readonly #options: ModelCacheOptions;
   readonly #depth: number;
 
   /** Takes over `layers`, which must be on one device and in no other model. */
-  constructor(layers: readonly Layer[]) {
+  constructor(layers: readonly Layer[], options?: ModelCacheOptions) {
     const own = checkLayers(layers) as Layer[];
+    const checked = checkModelOptions(options, own.length);
     const depth = own.reduce(
       (most, layer) => Math.max(most, #depth in layer ? layer.#depth : 0),
       0,
@@ -52,13 +68,31 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     super(own[0].device, stack, new Lifetime(stack.context, 'cache', { release() {} }, lifetimes));
     this.#depth = depth + 1;
     this.layers = Object.freeze(own);
+    this.#options = checked;
+    this.decoderLayers = Object.freeze(checked.decoderLayers ?? [...own.keys()]);
     for (const layer of own) owned.add(layer);
+  }
+
+  /**
+   * Which tokens of a prompt also see later ones, or `null` if none do. The cache cannot know where they
+   * are, so pass them to `beginStep` as `bidirectional` spans.
+   */
+  get bidirectional(): Bidirectional | null {
+    return this.#options.bidirectional ?? null;
+  }
+
+  /** @internal */
+  get [MODEL_OPTIONS](): ModelCacheOptions {
+    return this.#options;
   }
 
   /**
    * The cache of the model that a Hugging Face `config.json` describes, in the model's own dtype.
    * `config` is the parsed object, or the file's text or bytes. A family or a feature that is not
    * understood is `ERR_UNSUPPORTED`, with its name.
+   *
+   * A decoder layer with two caches, as in Falcon-H1, is a nested `ModelCache`. For such a family,
+   * give the result the wider type `ModelCache<AnyCache>`.
    *
    * @example
    * ```ts
@@ -71,14 +105,28 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     options?: FromConfigOptions,
   ): ModelCache<KVCache | MLACache | RecurrentCache> {
     contextOf(device);
-    const layers: (KVCache | MLACache | RecurrentCache)[] = [];
-    try {
-      for (const plan of layersFromConfig(config, options)) layers.push(cacheFor(device, plan));
-      return new ModelCache(layers);
-    } catch (error) {
-      for (const layer of layers) layer.dispose();
-      throw error;
-    }
+    const decoder = new Decoder(config);
+    const { layers, decoderLayers } = planModel(decoder, options);
+    const { bidirectional, modelType, knownDtype: modelDtype } = decoder;
+    const model = modelFor(device, layers, { decoderLayers, bidirectional, modelType, modelDtype });
+    return model as ModelCache<KVCache | MLACache | RecurrentCache>;
+  }
+
+  /**
+   * The cache that layer `layer` of the decoder uses, or `null` if it has none. Where layers share keys
+   * and values they get the same cache: the first of them appends, and the others only attend. A layer
+   * with two caches gets a `ModelCache` of both.
+   *
+   * @example
+   * ```ts
+   * const cache = model.layerOf(i);
+   * if (model.decoderLayers.indexOf(model.decoderLayers[i]) === i) cache.append(keys, values);
+   * using output = cache.attend(queries);
+   * ```
+   */
+  layerOf(layer: number): Layer | null {
+    const index = this.decoderLayers[check.index('layer', layer, this.decoderLayers.length)];
+    return index === null ? null : this.layers[index];
   }
 
   /** Always `'model'`. */
@@ -99,30 +147,55 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
 
   /** @internal */
   [ROPES](name: string, given: unknown): ReturnType<Cache[typeof ROPES]> {
-    const { layers } = this;
+    const { layers, decoderLayers } = this;
     if (!Array.isArray(given)) return layers.flatMap((layer) => layer[ROPES](name, given));
-    const ropes = perLayer(name, given as unknown[], layers.length);
-    return layers.flatMap((layer, i) => layer[ROPES](`${name}[${i}]`, ropes[i]));
+    const isByDecoder = given.length === decoderLayers.length;
+    if (!isByDecoder && given.length !== layers.length) {
+      const what = `${decoderLayers.length}, one for each layer,`;
+      throw expected(`the length of ${name}`, what, given.length, 'ERR_SHAPE_MISMATCH');
+    }
+    return layers.flatMap((layer, i) => {
+      // The first layer that uses a cache is the one that turns its keys.
+      const at = isByDecoder ? decoderLayers.indexOf(i) : i;
+      return layer[ROPES](`${name}[${at}]`, given[at]);
+    });
   }
 
   /** @internal */
   [SPAWN](): this {
-    return new ModelCache(this.layers.map((layer) => layer[SPAWN]())) as this;
+    return new ModelCache(
+      this.layers.map((layer) => layer[SPAWN]()),
+      this.#options,
+    ) as this;
   }
 }
 
-function perLayer<T>(name: string, list: T[], count: number): T[] {
-  if (list.length === count) return list;
-  const what = `${count}, one for each layer,`;
-  throw expected(`the length of ${name}`, what, list.length, 'ERR_SHAPE_MISMATCH');
+/** A model of new caches, or none at all. */
+function modelFor(
+  device: Device,
+  plans: ModelPlan['layers'],
+  options?: ModelCacheOptions,
+): ModelCache {
+  const layers: Cache[] = [];
+  try {
+    for (const plan of plans) {
+      layers.push(Array.isArray(plan) ? modelFor(device, plan) : cacheFor(device, plan));
+    }
+    return new ModelCache(layers, options);
+  } catch (error) {
+    for (const layer of layers) layer.dispose();
+    throw error;
+  }
 }
 
-function cacheFor(device: Device, plan: LayerPlan): KVCache | MLACache | RecurrentCache {
+function cacheFor(device: Device, plan: LayerPlan): Cache {
   switch (plan.kind) {
     case 'kv':
       return new KVCache(device, plan.options);
     case 'mla':
       return new MLACache(device, plan.options);
+    case 'hidden':
+      return new HiddenCache(device, plan.options);
     case 'recurrent':
       return new RecurrentCache(device, plan.options);
   }

@@ -6,7 +6,7 @@ import { HiddenCache } from '../caches/hidden-cache';
 import { KVCache } from '../caches/kv-cache';
 import { DESCRIPTION, type LayerCache, layerOf } from '../caches/layer-cache';
 import { MLACache } from '../caches/mla-cache';
-import { ModelCache } from '../caches/model-cache';
+import { MODEL_OPTIONS, ModelCache } from '../caches/model-cache';
 import { RecurrentCache } from '../caches/recurrent-cache';
 import type { Device } from '../device/device';
 import { assertLive } from '../device/handle';
@@ -15,6 +15,7 @@ import { checkWidths, type Description } from '../models/description';
 import { describeHidden } from '../models/hidden';
 import { describeKV } from '../models/kv';
 import { describeMLA } from '../models/mla';
+import type { ModelCacheOptions } from '../models/model';
 import { describeRecurrent } from '../models/recurrent';
 import type { Fill } from '../sequence/row';
 import type { LayerSpec } from '../sequence/spec';
@@ -78,6 +79,8 @@ export interface StoredLayer extends Pick<LayerContents, 'spec' | 'bound' | 'fil
 
 export interface Contents {
   readonly layers: Tree<LayerContents>;
+  /** The options of each model in `layers`, an outer one before those in it. Default: none. */
+  readonly models?: readonly ModelCacheOptions[];
   /** Fills `target` with the ranges' tokens, as pages store them. Calls may overlap as in `overlapped`. */
   read(ranges: readonly PlaneRange[], target: Uint8Array): Promise<void>;
 }
@@ -101,6 +104,16 @@ function treeOf(cache: Cache, depth = 0): Tree<LayerCache> {
   if (!(cache instanceof ModelCache)) return cache as LayerCache;
   checkDepth(depth);
   return (cache as ModelCache).layers.map((layer) => treeOf(layer, depth + 1));
+}
+
+function modelOptionsIn(cache: Cache): ModelCacheOptions[] {
+  if (!(cache instanceof ModelCache)) return [];
+  return [cache[MODEL_OPTIONS], ...(cache as ModelCache).layers.flatMap(modelOptionsIn)];
+}
+
+/** Each model in a tree, an outer one before those in it. */
+export function modelsOf<Leaf>(tree: Tree<Leaf>): Tree<Leaf>[][] {
+  return Array.isArray(tree) ? [tree, ...tree.flatMap((node) => modelsOf(node))] : [];
 }
 
 /** `change` also gets the leaf's number, counted depth first as a `Stack` has its layers. */
@@ -179,6 +192,7 @@ export function watched(contents: Contents, { signal, onProgress, file }: Watch)
   let done = 0;
   return {
     layers: contents.layers,
+    models: contents.models,
     async read(ranges, target) {
       signal?.throwIfAborted();
       await contents.read(ranges, target);
@@ -218,7 +232,8 @@ export async function withContentsOf(
   });
   const images = stack.captureHeld();
   try {
-    await use({ layers, read: (ranges, target) => download(context, images, ranges, target) });
+    const read: Contents['read'] = (ranges, target) => download(context, images, ranges, target);
+    await use({ layers, models: modelOptionsIn(cache), read });
   } finally {
     releaseAll(context, images);
   }
@@ -226,7 +241,7 @@ export async function withContentsOf(
 
 /** A new cache that holds the contents. It gives all or nothing. */
 export async function cacheOf(device: Device, contents: Contents): Promise<Cache> {
-  const cache = construct(device, contents.layers);
+  const cache = construct(device, contents.layers, contents.models);
   const { context, layers } = stackOf(cache);
   const allocate = rotatingBuffers();
   const read = async ({ ranges, bytes }: Parcel): Promise<Uint8Array> => {
@@ -242,9 +257,18 @@ export async function cacheOf(device: Device, contents: Contents): Promise<Cache
 }
 
 /** An empty cache, which holds no memory. */
-export function construct(device: Device, tree: Tree<Blueprint>): Cache {
-  if (Array.isArray(tree)) return new ModelCache(tree.map((node) => construct(device, node)));
-  return new KINDS[tree.kind](device, tree.options as never);
+export function construct(
+  device: Device,
+  tree: Tree<Blueprint>,
+  models: Contents['models'] = [],
+): Cache {
+  let next = 0;
+  const visit = (node: Tree<Blueprint>): Cache => {
+    if (!Array.isArray(node)) return new KINDS[node.kind](device, node.options as never);
+    const options = models[next++];
+    return new ModelCache(node.map(visit), options);
+  };
+  return visit(tree);
 }
 
 /**

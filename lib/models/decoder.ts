@@ -1,78 +1,23 @@
 import type { FloatType } from '../device/dtype';
 import * as check from '../util/check';
-import { expected, MetalKVError, show } from '../util/errors';
-import { type Family, familyOf, modelTypes } from './families';
-import { checkFields, type Fields, parseConfig } from './parse';
-import type { LayerType } from './patterns';
-import { Settings } from './settings';
+import { expected, show } from '../util/errors';
+import { familyOf, WRAPPERS } from './families';
+import type { Bidirectional, DecoderLayer, Family, LayerType } from './families/family';
+import {
+  find,
+  type Level,
+  missing,
+  refuseMissingFeatures,
+  unknownType,
+  unsupported,
+} from './features';
+import { checkFields, parseConfig } from './parse';
+import { MAX_LAYERS, Settings, type Spellings } from './settings';
+import { refuseUnreadKeys } from './unread';
 
-/** The language model that a config describes. */
-export class Decoder {
-  readonly family: Family;
-  readonly settings: Settings;
-  /** The config and, before it, its `text_config`, each with its path. */
-  readonly #levels: [path: string, fields: Fields][];
-
-  constructor(config: unknown) {
-    const outer = parseConfig(config);
-    this.#levels = [['config', outer]];
-    if (outer.text_config !== undefined && outer.text_config !== null) {
-      const path = 'config.text_config';
-      this.#levels.unshift([path, checkFields(path, outer.text_config)]);
-    }
-    const [name, given] = this.#find(['model_type']) ?? ['config.model_type'];
-    const family = familyOf(check.string(name, given));
-    if (!family) {
-      throw unsupported(`${name} is ${show(given)}`, `Known: ${modelTypes().join(', ')}`);
-    }
-    this.family = family;
-    this.settings = new Settings(...this.#levels[0], family.defaults, family.spellings);
-    this.#refuseUnknownFeatures();
-  }
-
-  /** The type that the model computes in. */
-  get dtype(): FloatType {
-    const found = this.#find(['dtype', 'torch_dtype']);
-    if (!found) return this.family.dtype ?? 'f32';
-    const [name, value] = found;
-    const dtype = DTYPES.get(check.string(name, value).replace(/^torch\./, ''));
-    if (dtype) return dtype;
-    const what = 'float32, float16 or bfloat16, or else the options dtype and scaleDtype,';
-    throw expected(name, what, value, 'ERR_UNSUPPORTED');
-  }
-
-  get layerTypes(): LayerType[] {
-    const { settings, family } = this;
-    if (!settings.has('layer_types')) {
-      return Array.from({ length: settings.layerCount }, (_, i) => family.pattern(settings, i));
-    }
-    const known = layerTypesOf(family);
-    return settings.perLayer('layer_types', (name, value) => {
-      const type = known.get(check.string(name, value));
-      if (type) return type;
-      const remedy = `Known for this model_type: ${[...known.keys()].join(', ')}`;
-      throw unsupported(`${name} is ${show(value)}`, remedy);
-    });
-  }
-
-  /** The name and value of the first of `keys` that is set, innermost level first. */
-  #find(keys: string[]): [name: string, value: unknown] | undefined {
-    for (const [path, fields] of this.#levels) {
-      const key = keys.find((name) => fields[name] !== undefined && fields[name] !== null);
-      if (key) return [`${path}.${key}`, fields[key]];
-    }
-    return undefined;
-  }
-
-  #refuseUnknownFeatures(): void {
-    for (const [key, feature] of Object.entries(FEATURES)) {
-      const [name, value] = this.#find([key]) ?? [];
-      const isEmpty = !value || (typeof value === 'object' && Object.keys(value).length === 0);
-      if (isEmpty || this.settings.isKnown(key)) continue;
-      throw unsupported(`${name} is ${show(value)}`, `It asks for ${feature}`);
-    }
-  }
-}
+/** The keys under which a multimodal model has the config of its language model. */
+const NESTS = ['text_config', 'thinker_config', 'llm_config', 'language_config'];
+const MAX_NESTING = 4;
 
 const DTYPES = new Map<string, FloatType>([
   ['float32', 'f32'],
@@ -80,39 +25,172 @@ const DTYPES = new Map<string, FloatType>([
   ['bfloat16', 'bf16'],
 ]);
 
-/** Keys that change what a layer caches. One that the family does not read must not be ignored. */
-const FEATURES = {
-  add_cross_attention: 'cross-attention',
-  attention_chunk_size: 'chunked attention',
-  cross_attention_layers: 'cross-attention',
-  is_encoder_decoder: 'cross-attention',
-  kv_lora_rank: 'latent attention, which this model_type does not have',
-  kv_sharing_modes: 'layers that share a cache',
-  linear_conv_kernel_dim: 'linear attention, which this model_type does not have',
-  multi_query: 'one KV head, which this model_type states in num_key_value_heads',
-  num_kv_shared_layers: 'layers that share a cache',
-  per_layer_config: 'sizes that differ by layer',
-  use_bidirectional_attention: 'attention that is not causal',
-};
+/** The language model that a config describes. */
+export class Decoder {
+  readonly family: Family;
+  readonly settings: Settings;
+  /** The outermost `model_type` that has a family. */
+  readonly modelType: string;
+  readonly bidirectional?: Bidirectional;
+  /** The model's class, if it is no Llama but has been given the `model_type` of one. */
+  readonly foreignClass?: string;
+  /** The decoder's config, and then each config that it lies in. */
+  readonly #levels: Level[];
+  /** For each layer that has one, the key of its entry in `per_layer_config`. */
+  readonly #entries: Map<number, string>;
+  readonly #typeNames: Map<string, LayerType>;
 
-/** The entries that a family's `layer_types` can have. */
-function layerTypesOf({ attention, defaults }: Family): Map<string, LayerType> {
-  const types = new Map<string, LayerType>([
-    ['full_attention', 'full'],
-    ['attention', 'full'],
-  ]);
-  if (attention === 'heads') types.set('sliding_attention', 'sliding');
-  if (attention === 'indexed') {
-    types.set('indexed_attention', 'full').set('deepseek_sparse_attention', 'full');
+  /** `usualDtype` is for a config that names none. Default: the family's. */
+  constructor(
+    config: unknown,
+    private readonly usualDtype?: FloatType,
+  ) {
+    const levels = (this.#levels = levelsOf(config));
+    refuseMissingFeatures(levels);
+    const [name, given] = find(levels, 'model_type') ?? ['config.model_type'];
+    const type = check.string(name, given);
+    const family = familyOf(type);
+    if (!family) throw unknownType(levels, name, type);
+
+    const types = levels
+      .map(([, { model_type }]) => model_type)
+      .filter((each) => typeof each === 'string');
+    this.modelType = types.findLast(familyOf) ?? type;
+    this.family = types.reduce((inner, each) => ({ ...inner, ...WRAPPERS.get(each) }), family);
+    this.settings = new Settings(...levels[0], family.defaults, family.spellings);
+    const named = this.settings.stated('architectures.0');
+    if (type === 'llama' && typeof named === 'string' && !/llama/i.test(named))
+      this.foreignClass = named;
+    refuseUnreadKeys(levels, type, this.settings, this.foreignClass);
+    this.bidirectional = this.#findBidirectional();
+    this.#entries = entriesOf(this.settings);
+    this.#typeNames = typeNamesOf(this.family);
   }
-  if ('linear_conv_kernel_dim' in defaults) types.set('linear_attention', 'delta');
-  if ('conv_L_cache' in defaults) types.set('conv', 'conv');
-  return types;
+
+  /** The type that the model computes in. */
+  get dtype(): FloatType {
+    const found = find(this.#levels, 'dtype', 'torch_dtype');
+    if (!found) {
+      const dtype = this.usualDtype ?? this.family.dtype ?? 'f32';
+      this.settings.defaultsUsed.set('dtype', dtype);
+      return dtype;
+    }
+    const [name, value] = found;
+    const dtype = DTYPES.get(check.string(name, value).replace(/^torch\./, ''));
+    if (dtype) return dtype;
+    const what = 'float32, float16 or bfloat16, or else the options dtype and scaleDtype,';
+    throw expected(name, what, value, 'ERR_UNSUPPORTED');
+  }
+
+  /** The same, or undefined if it is one that no cache has. */
+  get knownDtype(): FloatType | undefined {
+    try {
+      return this.dtype;
+    } catch {
+      return undefined;
+    }
+  }
+
+  /** How many layers a token passes through. */
+  get depth(): number {
+    const { family, settings } = this;
+    return check.integer(
+      'the number of layers',
+      family.depth?.(settings) ?? settings.layerCount,
+      1,
+      MAX_LAYERS,
+    );
+  }
+
+  layerAt(index: number): DecoderLayer {
+    const settings = this.settings.redirect(this.#ownKeysOf(index));
+    const layer = { index, settings, type: this.#typeOf(settings, index) };
+    return { ...layer, settings: settings.redirect(this.family.redirects?.(layer) ?? {}) };
+  }
+
+  #typeOf(settings: Settings, layer: number): LayerType {
+    if (!settings.has('layer_types')) return this.family.pattern(settings, layer);
+    const typeOf = (name: string, value: unknown): LayerType => {
+      const type = this.#typeNames.get(check.string(name, value));
+      if (type) return type;
+      const known = [...this.#typeNames.keys()].join(', ');
+      throw unsupported(`${name} is ${show(value)}, and this model_type has only ${known}`);
+    };
+    // Such a family's depth need not be `num_hidden_layers`, which `ofLayer` holds the list to.
+    if (!this.family.depth) return settings.ofLayer('layer_types', layer, typeOf);
+    const names = settings.list('layer_types', typeOf);
+    return names[layer % names.length];
+  }
+
+  /** What the layer's entry in `per_layer_config` overrides. */
+  #ownKeysOf(layer: number): Spellings {
+    const entry = this.#entries.get(layer);
+    if (entry === undefined) return {};
+    const { settings } = this;
+    const keys = Object.keys(checkFields(settings.nameOf(entry), settings.get(entry)));
+    if (settings.has(`${entry}.skip.0`)) {
+      throw missing(
+        `${settings.nameOf(entry)} has skip`,
+        'layers that leave out some of their parts',
+      );
+    }
+    return Object.fromEntries(keys.map((key) => [key, `${entry}.${key}`]));
+  }
+
+  #findBidirectional(): Bidirectional | undefined {
+    const { family, settings } = this;
+    const key = 'use_bidirectional_attention';
+    const [name, value] = find(this.#levels, key) ?? [settings.nameOf(key), settings.get(key)];
+    if (value === 'vision' && settings.isKnown(key)) return 'images-in-windows';
+    // PaliGemma sets it for its prefix. Anywhere else it makes the model an encoder.
+    if (value && family.bidirectional !== 'prefix') {
+      throw missing(`${name} is ${show(value)}`, 'attention that is not causal');
+    }
+    if (settings.stated('attn_config.prefix_lm') === true) return 'prefix';
+    if (settings.stated('causal_attn') === false) return 'blocks';
+    return family.bidirectional;
+  }
 }
 
-function unsupported(fact: string, detail: string): MetalKVError {
-  return new MetalKVError(
-    'ERR_UNSUPPORTED',
-    `${fact}, which is not understood. ${detail}. Build its layers with new ModelCache([…])`,
-  );
+function levelsOf(config: unknown): Level[] {
+  const levels: Level[] = [['config', parseConfig(config)]];
+  for (let nest; (nest = find(levels.slice(0, 1), ...NESTS));) {
+    const [path, fields] = nest;
+    if (levels.length > MAX_NESTING) throw expected(path, 'no further config', fields);
+    levels.unshift([path, checkFields(path, fields)]);
+  }
+  return levels;
+}
+
+function entriesOf(settings: Settings): Map<number, string> {
+  const key = 'per_layer_config';
+  if (!settings.has(key)) return new Map();
+  const name = settings.nameOf(key);
+  // The numbers may have zeros in front.
+  const layerOf = (number: string): number =>
+    check.integer(
+      `each key of ${name}`,
+      /^\d+$/.test(number) ? Number(number) : number,
+      0,
+      settings.layerCount - 1,
+    );
+  const numbers = Object.keys(checkFields(name, settings.get(key)));
+  return new Map(numbers.map((number) => [layerOf(number), `${key}.${number}`]));
+}
+
+/** The entries that a family's `layer_types` can have. */
+function typeNamesOf({ parts, defaults, recurrence }: Family): Map<string, LayerType> {
+  const types = new Map<string, LayerType>();
+  const add = (type: LayerType, ...names: string[]): void =>
+    names.forEach((name) => types.set(name, type));
+  add('full', 'full_attention', 'attention');
+  if (parts.includes('heads')) add('sliding', 'sliding_attention');
+  if (parts.includes('indexed latent'))
+    add('full', 'indexed_attention', 'deepseek_sparse_attention');
+  if (parts.includes('index')) add('full', 'indexed_attention', 'minimax_m3_sparse');
+  if (parts.includes('state')) add('full', 'hybrid');
+  else if (recurrence) add('recurrent', ...recurrence.names);
+  if (defaults.attention_chunk_size) add('chunked', 'chunked_attention');
+  if ('hybrid_override_pattern' in defaults) add('none', 'mlp', 'moe');
+  return types;
 }

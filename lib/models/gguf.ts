@@ -27,7 +27,7 @@ const ARCHITECTURES = new Map<string, Architecture>([
 ]);
 
 // Several times those of any model of these architectures.
-const MAX_HEADER_BYTES = 24 * 2 ** 20;
+export const MAX_HEADER_BYTES = 24 * 2 ** 20;
 const MAX_LAYERS = 512;
 const MAX_HEADS = 4096;
 
@@ -51,17 +51,31 @@ export interface GgufModel {
   readonly caches: readonly (readonly number[])[];
 }
 
-type Metadata = Readonly<Record<string, unknown>>;
+export type Metadata = Readonly<Record<string, unknown>>;
+
+/** A GGUF, or at least its start. */
+export type GgufBytes = Pick<InputFile, 'path' | 'size' | 'readInto'>;
 
 /** Reads only the header. An architecture that is not listed above is `ERR_UNSUPPORTED`. */
-export async function readGguf(path: string, signal?: AbortSignal): Promise<GgufModel> {
+export function readGguf(path: string, signal?: AbortSignal): Promise<GgufModel> {
+  return withInputFile(path, (file) =>
+    readGgufHeader(file, (metadata) => describeModel(path, metadata), signal),
+  );
+}
+
+/** What `describe` makes of the header. A value that it refuses as wrong means that the file is corrupt. */
+export async function readGgufHeader<T>(
+  file: GgufBytes,
+  describe: (metadata: Metadata) => T,
+  signal?: AbortSignal,
+): Promise<T> {
   try {
-    return describeModel(path, await withInputFile(path, (file) => readMetadata(file, signal)));
+    return describe(await readMetadata(file, signal));
   } catch (cause) {
     signal?.throwIfAborted();
     const code = cause instanceof MetalKVError ? cause.code : undefined;
     if (code === 'ERR_IO' || code === 'ERR_UNSUPPORTED') throw cause;
-    const message = `Cannot load '${path}' as a GGUF model: ${messageOf(cause)}`;
+    const message = `Cannot load '${file.path}' as a GGUF model: ${messageOf(cause)}`;
     throw new MetalKVError('ERR_CORRUPT', message, { cause });
   }
 }
@@ -70,7 +84,7 @@ export async function readGguf(path: string, signal?: AbortSignal): Promise<Gguf
  * The library takes a path that looks like a URL for one, and reads zeros past the end of a file. So
  * it never sees the path: its requests for ranges are answered here, from the open file.
  */
-async function readMetadata(file: InputFile, signal?: AbortSignal): Promise<Metadata> {
+async function readMetadata(file: GgufBytes, signal?: AbortSignal): Promise<Metadata> {
   // eslint-disable-next-line @typescript-eslint/no-require-imports -- only conversions need it
   const { gguf } = require('@huggingface/gguf') as typeof import('@huggingface/gguf');
   const cutShort = new Error('it is cut short or damaged: its header goes on past its end');

@@ -12,11 +12,14 @@ import {
 import type { LayerSpec } from '../sequence/spec';
 import * as check from '../util/check';
 import { expected } from '../util/errors';
-import { Decoder } from './decoder';
-import { checkMaxTokens } from './description';
+import type { Decoder } from './decoder';
+import { checkMaxTokens, specsOf } from './description';
+import type { DecoderLayer, LayerType, Part } from './families/family';
+import { hasIndexer, isSparse, windowIsOn } from './families/patterns';
+import { headSize } from './families/states';
+import { describeHidden, type HiddenCacheOptions } from './hidden';
 import { describeKV, type KVCacheOptions } from './kv';
 import { describeMLA, type MLACacheOptions } from './mla';
-import { indexedLayers, windowIsOn } from './patterns';
 import { describeRecurrent, type RecurrentCacheOptions } from './recurrent';
 import type { Settings } from './settings';
 
@@ -30,7 +33,11 @@ export interface FromConfigOptions {
   groupSize?: number;
   /** How the scales and biases of q8 and q4 are stored. Default: the model's own type. */
   scaleDtype?: FloatType;
-  /** How far sliding layers can always rewind after a write. Default 16. */
+  /** For q8 and q4: multiplies each head by a Hadamard matrix first, as in `KVCache`. Default false. */
+  rotate?: boolean;
+  /** For q8 and q4: how many of its last positions each query sees unquantized. Default 0. */
+  exactTokens?: number;
+  /** How far sliding and chunked layers can always rewind after a write. Default 16. */
   rewindSlack?: number;
   /** The most tokens that a row may have. Default: no bound. */
   maxTokens?: number;
@@ -38,32 +45,75 @@ export interface FromConfigOptions {
   contiguous?: boolean;
 }
 
-/** One layer's kind of cache, and the options of its constructor. */
+/** One cache's kind, and the options of its constructor. */
 export type LayerPlan =
   | { kind: 'kv'; options: KVCacheOptions }
   | { kind: 'mla'; options: MLACacheOptions }
+  | { kind: 'hidden'; options: HiddenCacheOptions }
   | { kind: 'recurrent'; options: RecurrentCacheOptions };
 
-const DESCRIBERS = { kv: describeKV, mla: describeMLA, recurrent: describeRecurrent };
-
-export function specOf({ kind, options }: LayerPlan): LayerSpec {
-  return DESCRIBERS[kind](options).spec;
+/** The arguments of a `ModelCache`, with plans in the place of caches. */
+export interface ModelPlan {
+  /** A list stands for a nested model: the caches of a decoder layer that has several. */
+  readonly layers: (LayerPlan | LayerPlan[])[];
+  readonly decoderLayers: (number | null)[];
 }
 
-/** A plan for each layer of the model. `config` is a config.json: parsed, as text or as bytes. */
-export function layersFromConfig(config: unknown, options?: FromConfigOptions): LayerPlan[] {
+const DESCRIBERS = {
+  kv: describeKV,
+  mla: describeMLA,
+  hidden: describeHidden,
+  recurrent: describeRecurrent,
+};
+
+/** What the planned caches store. */
+export function specsOfPlan({ layers }: ModelPlan): LayerSpec[] {
+  return layers.flat().flatMap(({ kind, options }) => specsOf(DESCRIBERS[kind](options)));
+}
+
+/** A plan for each cache of the model. */
+export function planModel(decoder: Decoder, options?: FromConfigOptions): ModelPlan {
   const given = checkOptions(options);
-  const decoder = new Decoder(config);
-  const { family, settings } = decoder;
-  const indexed = family.attention === 'indexed' ? indexedLayers(settings) : [];
-  return decoder.layerTypes.map((type, layer): LayerPlan => {
-    if (type === 'delta') return { kind: 'recurrent', options: deltaState(settings) };
-    if (type === 'conv') return { kind: 'recurrent', options: convolutionState(decoder) };
-    if (family.attention === 'heads') {
-      return { kind: 'kv', options: kvOptions(decoder, given, type === 'sliding') };
+  const { depth, settings } = decoder;
+  const sharedKey = 'num_kv_shared_layers';
+  const firstShared =
+    depth - (settings.has(sharedKey) ? settings.integer(sharedKey, 0, depth - 1) : 0);
+  const plan: ModelPlan = { layers: [], decoderLayers: [] };
+  /** A layer that shares reads the last cache of its type. */
+  const latest = new Map<LayerType, number>();
+  for (let index = 0; index < depth; index++) {
+    const layer = decoder.layerAt(index);
+    if (layer.type !== 'none' && index < firstShared) {
+      latest.set(layer.type, plan.layers.push(planLayer(decoder, layer, given)) - 1);
+    } else if (layer.type !== 'none' && !latest.has(layer.type)) {
+      const what = `a number that leaves a ${layer.type} layer for layer ${index} to read`;
+      throw expected(settings.nameOf(sharedKey), what, settings.get(sharedKey));
     }
-    return { kind: 'mla', options: mlaOptions(decoder, given, indexed[layer]) };
-  });
+    plan.decoderLayers.push(latest.get(layer.type) ?? null);
+  }
+  if (plan.layers.length === 0)
+    throw expected('config', 'a model with a layer that has a cache', 'none');
+  return plan;
+}
+
+function planLayer(
+  decoder: Decoder,
+  layer: DecoderLayer,
+  given: FromConfigOptions,
+): LayerPlan | LayerPlan[] {
+  const { settings, index } = layer;
+  const planPart = (part: Part): LayerPlan => {
+    if (part === 'heads') return { kind: 'kv', options: kvOptions(decoder, layer, given) };
+    if (part === 'state') return { kind: 'recurrent', options: stateOptions(decoder, settings) };
+    if (part === 'index')
+      return { kind: 'hidden', options: indexOptions(decoder, settings, given) };
+    const indexed = part === 'indexed latent' && hasIndexer(settings, index);
+    return { kind: 'mla', options: mlaOptions(decoder, settings, given, indexed) };
+  };
+  const { parts } = decoder.family;
+  if (layer.type === 'recurrent') return planPart('state');
+  if (parts.length === 1) return planPart(parts[0]);
+  return parts.filter((part) => part !== 'index' || isSparse(settings, index)).map(planPart);
 }
 
 function checkOptions(options: unknown): FromConfigOptions {
@@ -72,6 +122,8 @@ function checkOptions(options: unknown): FromConfigOptions {
     valueDtype: (value: unknown) => check.oneOf('valueDtype', value, STORAGE_TYPES),
     groupSize: (value: unknown) => check.oneOf('groupSize', value, GROUP_SIZES),
     scaleDtype: (value: unknown) => check.oneOf('scaleDtype', value, FLOAT_TYPES),
+    rotate: (value: unknown) => check.boolean('rotate', value),
+    exactTokens: (value: unknown) => check.integer('exactTokens', value, 0, MAX_POSITION),
     rewindSlack: (value: unknown) => check.integer('rewindSlack', value, 0, MAX_POSITION),
     maxTokens: checkMaxTokens,
     contiguous: (value: unknown) => check.boolean('contiguous', value),
@@ -82,32 +134,41 @@ function checkOptions(options: unknown): FromConfigOptions {
   return Object.fromEntries(set.map((key) => [key, checks[key](given[key])]));
 }
 
-function kvOptions(decoder: Decoder, given: FromConfigOptions, sliding: boolean): KVCacheOptions {
-  const { settings } = decoder;
-  const { kvHeads, headDim } = headsOf(settings);
-  const options: KVCacheOptions = { kvHeads, headDim, ...given };
+function kvOptions(
+  decoder: Decoder,
+  layer: DecoderLayer,
+  given: FromConfigOptions,
+): KVCacheOptions {
+  const { family } = decoder;
+  const { settings, type } = layer;
+  const kvHeads = family.kvHeads?.(layer) ?? kvHeadsOf(settings);
+  const options: KVCacheOptions = { kvHeads, headDim: headSize(settings), ...given };
+  if (settings.isKnown('v_head_dim')) options.valueDim = settings.integer('v_head_dim');
   options.dtype ??= decoder.dtype;
   if (isQuantized(options.dtype) || isQuantized(options.valueDtype ?? options.dtype)) {
-    options.groupSize ??= headDim % 64 === 0 ? 64 : 32;
+    const sizes = [options.headDim, options.valueDim ?? options.headDim];
+    options.groupSize ??= sizes.every((size) => size % 64 === 0) ? 64 : 32;
     // f16 scales would clamp the large values of a model that was trained in bf16.
     options.scaleDtype ??= decoder.dtype;
   }
-  if (sliding) options.window = windowOf(settings);
+  if (type === 'sliding') options.window = family.window?.(settings) ?? windowOf(settings);
+  if (type === 'chunked')
+    options.chunkSize = settings.integer('attention_chunk_size', 1, MAX_POSITION);
   describeKV(options);
   return options;
 }
 
-function headsOf(settings: Settings): { kvHeads: number; headDim: number } {
+function kvHeadsOf(settings: Settings): number {
   const [queryKey, kvKey] = ['num_attention_heads', 'num_key_value_heads'];
   const queryHeads = settings.integer(queryKey);
-  const kvHeads = settings.has(kvKey) ? settings.integer(kvKey) : queryHeads;
-  if (queryHeads % kvHeads !== 0) {
-    const what = `a divisor of ${settings.nameOf(queryKey)}, ${queryHeads},`;
-    throw expected(settings.nameOf(kvKey), what, kvHeads);
+  if (!settings.has(kvKey)) {
+    settings.defaultsUsed.set(kvKey, queryHeads);
+    return queryHeads;
   }
-  if (settings.has('head_dim')) return { kvHeads, headDim: settings.integer('head_dim') };
-  const hidden = settings.integer('hidden_size', queryHeads);
-  return { kvHeads, headDim: Math.floor(hidden / queryHeads) };
+  const kvHeads = settings.integer(kvKey);
+  if (queryHeads % kvHeads === 0) return kvHeads;
+  const what = `a divisor of ${settings.nameOf(queryKey)}, ${queryHeads},`;
+  throw expected(settings.nameOf(kvKey), what, kvHeads);
 }
 
 function windowOf(settings: Settings): number {
@@ -115,12 +176,15 @@ function windowOf(settings: Settings): number {
     const what = 'true, since layer_types has sliding layers,';
     throw expected(settings.nameOf('use_sliding_window'), what, false);
   }
-  const key = 'sliding_window';
-  return check.integer(settings.nameOf(key), settings.get(key), 1, MAX_POSITION);
+  return settings.integer('sliding_window', 1, MAX_POSITION);
 }
 
-function mlaOptions(decoder: Decoder, given: FromConfigOptions, indexed: boolean): MLACacheOptions {
-  const { settings } = decoder;
+function mlaOptions(
+  decoder: Decoder,
+  settings: Settings,
+  given: FromConfigOptions,
+  indexed: boolean,
+): MLACacheOptions {
   const { dtype = decoder.dtype, valueDtype = dtype, contiguous, maxTokens } = given;
   const refuse = (option: string, what: string, value: unknown): Error =>
     expected(option, `${what}, since the model has latent attention,`, value, 'ERR_UNSUPPORTED');
@@ -136,19 +200,29 @@ function mlaOptions(decoder: Decoder, given: FromConfigOptions, indexed: boolean
   };
 }
 
-/** The gated delta rule: its convolution's last inputs, and a matrix for each value head. */
-function deltaState(settings: Settings): RecurrentCacheOptions {
-  const keyHeads = settings.integer('linear_num_key_heads');
-  const valueHeads = settings.integer('linear_num_value_heads');
-  const keyDim = settings.integer('linear_key_head_dim');
-  const valueDim = settings.integer('linear_value_head_dim');
-  const channels = 2 * keyHeads * keyDim + valueHeads * valueDim;
-  const convolution = [settings.integer('linear_conv_kernel_dim', 2) - 1, channels];
-  // The matrix is a running sum, which these models keep in f32 whatever their weights.
-  return { shapes: [convolution, [valueHeads, valueDim, keyDim]], dtype: 'f32' };
+/** Index keys are stored as the other keys are, but never quantized. */
+function indexOptions(
+  decoder: Decoder,
+  settings: Settings,
+  { dtype, maxTokens }: FromConfigOptions,
+): HiddenCacheOptions {
+  return {
+    width: settings.integer('index_head_dim'),
+    dtype: dtype && !isQuantized(dtype) ? dtype : decoder.dtype,
+    ...(maxTokens && { maxTokens }),
+  };
 }
 
-function convolutionState({ settings, dtype }: Decoder): RecurrentCacheOptions {
-  const inputs = settings.integer('conv_L_cache', 2) - 1;
-  return { shapes: [[inputs, settings.integer('hidden_size')]], dtype };
+function stateOptions(decoder: Decoder, settings: Settings): RecurrentCacheOptions {
+  // A convolution over one token keeps no inputs.
+  const states = (decoder.family.recurrence?.states(settings) ?? []).filter(
+    ({ shape }) => shape[0] > 0,
+  );
+  const dtypes = states.map(({ dtype }) => dtype ?? decoder.dtype);
+  const options = {
+    shapes: states.map(({ shape }) => shape),
+    dtype: new Set(dtypes).size === 1 ? dtypes[0] : dtypes,
+  };
+  describeRecurrent(options);
+  return options;
 }

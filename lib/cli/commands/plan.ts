@@ -1,33 +1,14 @@
-import { stat } from 'node:fs/promises';
-import { totalmem } from 'node:os';
-import { join } from 'node:path';
 import { openDevice } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
 import { hasCode } from '../../util/errors';
-import { cannot, withIoErrors } from '../../util/io/errors';
-import { withInputFile } from '../../util/io/file';
+import { usableMemory } from '../../util/machine';
 import { type Command, EXIT } from '../command';
-import { formatBytes, formatJson } from '../format';
+import { formatJson } from '../format';
 import { planFor } from '../plan/plan';
+import { readConfig } from '../plan/source';
 import { formatPlan } from '../plan/table';
 import { print } from '../terminal';
 import { countOption, sizeOption } from '../values';
-
-/** Far more than any config, so that naming the weights by mistake does not read them. */
-const MAX_CONFIG_BYTES = 16 * 2 ** 20;
-
-async function readConfig(given: string): Promise<Uint8Array> {
-  const stats = await withIoErrors('read', given, () => stat(given));
-  const path = stats.isDirectory() ? join(given, 'config.json') : given;
-  return withInputFile(path, async (file) => {
-    if (file.size > MAX_CONFIG_BYTES) {
-      throw cannot('read', path, `${formatBytes(file.size)} is too large for a config.json`);
-    }
-    const bytes = new Uint8Array(file.size);
-    await file.readInto(bytes, 0);
-    return bytes;
-  });
-}
 
 function defaultMemory(): [bytes: number, source: string] {
   try {
@@ -35,14 +16,15 @@ function defaultMemory(): [bytes: number, source: string] {
     return [device.memory().limitBytes, ` (the ${device.backend} backend's default limit)`];
   } catch (error) {
     if (!hasCode(error, 'ERR_UNSUPPORTED')) throw error;
-    return [Math.floor(totalmem() / 2), " (half of this machine's)"];
+    return [Math.floor(usableMemory() / 2), " (half of this machine's)"];
   }
 }
 
 export const command: Command = {
   description: `\
 Prints the cache's memory per token and the context that fits, for each dtype.
-CONFIG is a model's Hugging Face config.json, or the folder that holds it.
+CONFIG is a model's Hugging Face config.json or its GGUF, a folder that holds
+one, the model's folder in the Hugging Face cache, or - for standard input.
 The figures count stored tokens. They leave out the model's weights, the unused
 part of each page, and the device's own buffers.`,
   operands: ['CONFIG'],
@@ -50,6 +32,8 @@ part of each page, and the device's own buffers.`,
     memory: { value: 'SIZE', help: "The cache's memory (default: this machine's default limit)" },
     batch: { value: 'N', help: 'The sequences that share it (default: 1)' },
     context: { value: 'N', help: "Show the memory for N tokens each (default: the model's most)" },
+    'exact-tokens': { value: 'N', help: 'Keep the last N tokens of q8 and q4 unquantized too' },
+    rotate: { help: 'Rotate heads before they are quantized, which takes no memory' },
     json: { help: 'Print JSON' },
   },
 
@@ -57,9 +41,14 @@ part of each page, and the device's own buffers.`,
     const memory = sizeOption(options, 'memory');
     const batch = countOption(options, 'batch', MAX_POSITION) ?? 1;
     const contextTokens = countOption(options, 'context', MAX_POSITION);
-    const config = await readConfig(path);
+    const exactTokens = countOption(options, 'exact-tokens', MAX_POSITION);
+    const { config, dtype } = await readConfig(path);
     const [memoryBytes, source] = memory === undefined ? defaultMemory() : [memory, ''];
-    const plan = planFor(config, { memoryBytes, batch, contextTokens });
+    const plan = planFor(
+      config,
+      { memoryBytes, batch, contextTokens },
+      { dtype, exactTokens, rotate: Boolean(options.rotate) },
+    );
     print(options.json ? formatJson(plan) : formatPlan(plan, source));
     return EXIT.ok;
   },

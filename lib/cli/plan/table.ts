@@ -7,7 +7,7 @@ type Column = [title: string, cell: (figures: Figures) => string];
 
 function columnsOf({ layers, contextTokens }: Plan): Column[] {
   const columns: Column[] = [['Per token', (f) => formatBytes(f.bytesPerToken)]];
-  if (layers.sliding) {
+  if (layers.sliding || layers.chunked) {
     columns.push(['Past the window', (f) => formatBytes(f.bytesPerTokenPastWindows)]);
   }
   if (contextTokens) {
@@ -31,16 +31,33 @@ function formatTable(rows: string[][]): string[] {
   );
 }
 
+const SPANS = {
+  images: 'The tokens of an image see each other',
+  'images-in-windows': 'The tokens of an image see each other in sliding layers',
+  prefix: 'The tokens before the reply see each other',
+  blocks: 'The tokens of a block that is predicted at once see each other',
+};
+
+function notesOf({ defaults, bidirectional }: Plan): string[] {
+  const assumed = Object.entries(defaults).map(([key, value]) => `${key} ${String(value)}`);
+  return [
+    ...(assumed.length > 0 ? [`Not stated, so defaults were used: ${assumed.join(', ')}`] : []),
+    ...(bidirectional ? [`${SPANS[bidirectional]}: pass them to beginStep as bidirectional`] : []),
+  ];
+}
+
 export function formatPlan(plan: Plan, memorySource: string): string {
   const columns = columnsOf(plan);
   const rows = [['Type', ...columns.map(([title]) => title)]];
-  const notes: string[] = [];
+  const notes = notesOf(plan);
   for (const [dtype, figures] of Object.entries(plan.dtypes)) {
     const label = dtype === plan.defaultDtype ? `${dtype} (default)` : dtype;
     if ('unavailable' in figures) notes.push(`No ${dtype}: ${figures.unavailable}`);
     else rows.push([label, ...columns.map(([, cell]) => cell(figures))]);
   }
-  const layers = Object.entries(plan.layers).map(([kind, count]) => `${count} ${kind}`);
+  const layers = Object.entries(plan.layers).map(
+    ([kind, count]) => `${count} ${kind === 'none' ? 'with no cache' : kind}`,
+  );
   const sharers = formatCount(plan.batch, 'sequence');
   return [
     `Layers: ${layers.join(', ')}`,

@@ -64,7 +64,7 @@ async function load(
   const { cache, leaves, layout } = checkingHeader(source, () => {
     const layers = layersOf(manifest);
     const leaves = storedLayersOf(layers);
-    const cache = construct(device, layers);
+    const cache = construct(device, layers, manifest.models);
     stackOf(cache).layers.forEach((layer, i) => applyBound(layer, leaves[i]));
     const layout = new Layout(leaves);
     layout.checkTensors(header);

@@ -3,6 +3,7 @@
 import { crc32 } from 'node:zlib';
 import { MAX_POSITION } from '../../device/dtype';
 import { specsOf } from '../../models/description';
+import { checkModelOptions } from '../../models/model';
 import { MAX_BATCH } from '../../sequence/layer';
 import type { Fill } from '../../sequence/row';
 import type { LayerSpec } from '../../sequence/spec';
@@ -20,6 +21,7 @@ import {
   type LayerContents,
   leavesOf,
   mapTree,
+  modelsOf,
   type Tree,
 } from '../contents';
 import { layoutOf } from '../mlx/layout';
@@ -38,6 +40,8 @@ export const USER_PREFIX = 'user.';
 
 const VERSION_KEY = 'metal-kv.version';
 const MANIFEST_KEY = 'metal-kv.cache';
+/** Apart from the manifest, so that a release that does not know it can still read most models. */
+const MODELS_KEY = 'metal-kv.models';
 
 export interface LayerRecord extends Blueprint {
   /** The most tokens that a row may have, if there is a bound. */
@@ -54,6 +58,7 @@ export interface Manifest {
   /** If a `discard` has moved tokens: where those begin in each row, or the row's fill. */
   readonly shiftedFrom?: readonly number[];
   readonly layers: Tree<LayerRecord>;
+  readonly models?: Contents['models'];
 }
 
 /** It names the oldest version that can hold the contents, so that older releases read what they can. */
@@ -68,10 +73,14 @@ export function manifestEntries(contents: Contents): [string, string][] {
   const hasAddedOption = leavesOf(manifest.layers).some(({ options }) =>
     Object.keys(options).some((key) => ADDED_OPTIONS.has(key)),
   );
-  return [
-    [VERSION_KEY, isShifted || hasAddedOption ? '2' : '1'],
+  const { models = [] } = contents;
+  const hasLayerMap = models.some(({ decoderLayers }) => decoderLayers);
+  const entries: [string, string][] = [
+    [VERSION_KEY, isShifted || hasAddedOption || hasLayerMap ? '2' : '1'],
     [MANIFEST_KEY, JSON.stringify(manifest)],
   ];
+  const hasOptions = models.some((options) => Object.keys(options).length > 0);
+  return hasOptions ? [...entries, [MODELS_KEY, JSON.stringify(models)]] : entries;
 }
 
 function recordOf({ kind, options, bound, spec, fills, exactFills }: LayerContents): LayerRecord {
@@ -166,9 +175,19 @@ export async function readManifest(
       lengths: positions('lengths', given.lengths),
       shiftedFrom: optionalPositions('shiftedFrom', given.shiftedFrom),
       layers,
+      models: parseModels(header.metadata.get(MODELS_KEY), layers),
       metadata: metadataUnder(header.metadata, USER_PREFIX),
     };
   });
+}
+
+function parseModels(text: string | undefined, layers: Tree<LayerRecord>): Contents['models'] {
+  if (text === undefined) return undefined;
+  const [json, models] = [parseJson(MODELS_KEY, text), modelsOf(layers)];
+  if (!Array.isArray(json) || json.length !== models.length) {
+    throw expected(MODELS_KEY, `the options of ${models.length} models`, json);
+  }
+  return models.map(({ length }, i) => checkModelOptions(json[i], length));
 }
 
 function positions(name: string, value: unknown): number[] {

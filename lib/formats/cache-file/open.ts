@@ -43,7 +43,7 @@ export async function openCacheFile(
     for (const [range, part] of partsOf(ranges, target)) await file.readInto(part, offsetOf(range));
   }
 
-  return { contents: { layers, read }, metadata: manifest.metadata };
+  return { contents: { layers, models: manifest.models, read }, metadata: manifest.metadata };
 }
 
 /** How many tokens lie before each row's, in each of the layer's tensors. */

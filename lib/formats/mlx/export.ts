@@ -165,9 +165,9 @@ function fillsOf({ fills }: LayerContents): readonly Fill[] {
 }
 
 function classOf(
-  { planes, retention }: LayerSpec,
+  { planes, retention, signature }: LayerSpec,
   fills: readonly Fill[],
-  chunked: boolean,
+  windowsAreChunks: boolean,
   refuse: (what: string) => MetalKVError,
 ): AttentionClass {
   const dtypes = planes.map(({ dtype }) => dtype);
@@ -175,8 +175,10 @@ function classOf(
     if (fills.every(({ length }) => length === fills[0].length)) return className;
     throw refuse(`${what} rows of different lengths`);
   };
+  const chunked = windowsAreChunks || signature === 'kv:chunked';
   if (dtypes.some(isQuantized)) {
-    if (retention.needsCheckpoints) throw refuse('a quantized window');
+    if (planes.some(({ rotated }) => rotated)) throw refuse('tokens stored with the option rotate');
+    if (retention.needsCheckpoints) throw refuse(`a quantized ${chunked ? 'chunk' : 'window'}`);
     if (dtypes[0] !== dtypes[1]) throw refuse(`keys in ${dtypes[0]} with values in ${dtypes[1]}`);
     return alike('QuantizedKVCache', 'quantized');
   }

@@ -17,9 +17,10 @@ export function blueprintOf(layer: StoredLayer, rewindSlack?: number): Blueprint
   if (layer.className === 'ArraysCache') return recurrentBlueprint(layer);
   const { groupSize, keep: sinks = 0, maxSize, chunkSize } = layer.fields;
   const [keys, values] = layer.planes.map((tensors) => headsOf(layer, tensors));
-  const window = maxSize === undefined ? chunkSize : maxSize - sinks;
+  const window = maxSize === undefined ? undefined : maxSize - sinks;
+  const isFull = window === undefined && chunkSize === undefined;
   // Sparse attention's index keys come with values of no width.
-  if (values.dim === 0 && keys.heads === 1 && window === undefined && !keys.scaleDtype) {
+  if (values.dim === 0 && keys.heads === 1 && isFull && !keys.scaleDtype) {
     return { kind: 'hidden', options: { width: keys.dim, dtype: keys.dtype } };
   }
   if (keys.scaleDtype !== values.scaleDtype) {
@@ -35,6 +36,7 @@ export function blueprintOf(layer: StoredLayer, rewindSlack?: number): Blueprint
     groupSize,
     window,
     sinks,
+    chunkSize,
     rewindSlack,
   };
   return { kind: 'kv', options };

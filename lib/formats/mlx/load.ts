@@ -1,3 +1,4 @@
+import type { AnyCache } from '../../caches/any-cache';
 import type { ModelCache } from '../../caches/model-cache';
 import { contextOf, type Device } from '../../device/device';
 import { MAX_POSITION } from '../../device/dtype';
@@ -16,7 +17,7 @@ import {
 } from '../contents';
 import type { LoadedCache, LoadOptions } from '../options';
 import { checkingHeader, fileSource } from '../source';
-import { type PlannedLayer, readPlan } from './plan';
+import { type Plan, type PlannedLayer, readPlan } from './plan';
 import { clipRun } from './rows';
 import { type FileParcel, fileParcelsOf, weave } from './tokens';
 
@@ -39,7 +40,7 @@ export async function loadMlxPromptCache(
   device: Device,
   path: string | URL,
   options?: MlxLoadOptions,
-): Promise<LoadedCache<ModelCache>> {
+): Promise<LoadedCache<ModelCache<AnyCache>>> {
   contextOf(device);
   const given = check.options('options', options, ['offset', 'signal']);
   const offset =
@@ -49,7 +50,7 @@ export async function loadMlxPromptCache(
   return withInputFile(filePath('path', path), async (file) => {
     const { contents, metadata } = await openMlxFile(file, offset);
     const cache = await cacheOf(device, watched(contents, { signal, file }));
-    return { cache: cache as ModelCache, metadata };
+    return { cache: cache as ModelCache<AnyCache>, metadata };
   });
 }
 
@@ -59,7 +60,9 @@ export async function openMlxFile(
   offset?: number,
 ): Promise<{ contents: Contents; metadata: Record<string, string> }> {
   const plan = await readPlan(file, offset);
-  const layers = checkingHeader(fileSource(file), () => mapTree(plan.layers, contentsOf));
+  const layers = checkingHeader(fileSource(file), () =>
+    mapTree(plan.layers, (layer) => contentsOf(layer, plan)),
+  );
   const planned = leavesOf(plan.layers);
   const specs = leavesOf(layers).map(({ spec }) => spec);
   const allocate = rotatingBuffers();
@@ -77,11 +80,13 @@ export async function openMlxFile(
 }
 
 /** Leaves out the positions that lie behind the window and its slack. */
-function contentsOf(planned: PlannedLayer): LayerContents {
+function contentsOf(planned: PlannedLayer, { shiftedFrom }: Plan): LayerContents {
   const layer = describe(planned);
-  const fills = planned.rows.map(({ length, oldest }) => {
-    return { length, oldest: Math.max(oldest, layer.spec.retention.oldestAt(length)) };
-  });
+  const fills = planned.rows.map(({ length, oldest }, row) => ({
+    length,
+    oldest: Math.max(oldest, layer.spec.retention.oldestAt(length)),
+    shiftedFrom: shiftedFrom[row],
+  }));
   return { ...layer, fills };
 }
 

@@ -11,6 +11,7 @@ import { blame, fileSource } from '../source';
 import { blueprintOf, unsupported } from './geometry';
 import { parseFile, type StoredFile, type StoredLayer } from './parse';
 import { batchSizeOf, guessLength, lengthsOf, type PlacedRow, placeRow } from './rows';
+import { takeShifts } from './shifts';
 
 export interface PlannedLayer extends Blueprint {
   readonly stored: StoredLayer;
@@ -20,6 +21,8 @@ export interface PlannedLayer extends Blueprint {
 export interface Plan extends Omit<StoredFile, 'layers'> {
   readonly layers: Tree<PlannedLayer>;
   readonly lengths: readonly number[];
+  /** For each row, where the tokens begin that a `discard` has moved, if it has any. */
+  readonly shiftedFrom: readonly (number | undefined)[];
 }
 
 /** `offset` is the fill, for a file that gives none. */
@@ -29,10 +32,11 @@ export async function readPlan(file: InputFile, offset?: number): Promise<Plan> 
   try {
     const stored = await parseFile(file, source, header);
     const lengths = commonLengths(leavesOf(stored.layers), offset);
+    const { metadata, shiftedFrom } = takeShifts(stored.metadata, lengths);
     const layers = mapTree<StoredLayer, PlannedLayer>(stored.layers, (layer) =>
       planLayer(layer, lengths),
     );
-    return { ...stored, layers, lengths };
+    return { ...stored, metadata, layers, lengths, shiftedFrom };
   } catch (error) {
     throw blame(source, error);
   }

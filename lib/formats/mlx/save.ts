@@ -11,24 +11,28 @@ import type { TensorEntry } from '../safetensors';
 import { Document } from './document';
 import { Exporter } from './export';
 import { type MlxLayout, Place, PREFIXES } from './layout';
+import { asItsModelWants } from './models';
+import { shiftEntries } from './shifts';
 import { type FileParcel, fileParcelsOf, unweave } from './tokens';
 
 /** The options of `saveMlxPromptCache`. */
 export interface MlxSaveOptions extends SaveOptions {
   /** The mlx-lm that will read it: `'0.32'` (the default) or later, or `'0.31'`. Neither reads both. */
   mlxLm?: MlxLayout;
-  /** Writes layers with a window as `ChunkedKVCache`, which Llama 4 uses. Default false. */
+  /** Writes layers with a window as `ChunkedKVCache`, as those with a `chunkSize` always are. Default false. */
   chunked?: boolean;
 }
 
 /**
  * Saves a model's cache, or one layer, for mlx-lm's `load_prompt_cache`. Like `saveCache` it captures
  * the moment of the call and replaces the file atomically. A layer that no class of mlx-lm can
- * represent is `ERR_UNSUPPORTED`.
+ * represent is `ERR_UNSUPPORTED`. A cache from `fromConfig` is written as mlx-lm's model of that type
+ * keeps it, or refused if that model needs what the cache does not hold.
  *
  * @example
  * ```ts
- * await saveMlxPromptCache(model, 'prompt.safetensors', { metadata: { model: 'qwen3-8b' } });
+ * const metadata = { model: 'Qwen/Qwen3-8B', tokenizer_config: '{}' }; // mlx_lm.generate reads both
+ * await saveMlxPromptCache(model, 'prompt.safetensors', { metadata });
  * ```
  */
 export async function saveMlxPromptCache(
@@ -47,11 +51,16 @@ export async function saveMlxPromptCache(
 
 /** @internal Throws unless mlx-lm can hold the contents. The function it gives fills an empty file. */
 export function mlxFileWriter(
-  contents: Contents,
+  given: Contents,
   { metadata, mlxLm = '0.32', chunked = false }: Partial<Record<keyof MlxSaveOptions, unknown>>,
 ): (file: FileHandle) => Promise<void> {
   const layout = check.oneOf('mlxLm', mlxLm, ['0.31', '0.32']);
-  const document = new Document(layout, checkNestable(metadata, PREFIXES[layout].user));
+  const contents = asItsModelWants(given);
+  const { user } = PREFIXES[layout];
+  const document = new Document(layout, [
+    ...checkNestable(metadata, user),
+    ...shiftEntries(contents, user),
+  ]);
   const exporter = new Exporter(document, check.boolean('chunked', chunked));
   [contents.layers].flat().forEach((layer, i) => exporter.add(layer, Place.ofLayer(layout, i)));
   const header = document.header();
