@@ -1,10 +1,10 @@
-import { truncateSync, writeFileSync } from 'node:fs';
-import { totalmem } from 'node:os';
+import { mkdirSync, readFileSync, symlinkSync, truncateSync, writeFileSync } from 'node:fs';
 import { ModelCache } from 'metal-kv';
 
 import { planFor } from '../../lib/cli/plan/plan';
 import published from '../fixtures/configs/published.json';
 import { environmentFor, trackDevices } from '../support/devices';
+import { fixturePath } from '../support/fixtures';
 import { useScratchDirectory } from '../support/scratch';
 import { GiB } from '../support/values';
 import { metalKv, NO_ADDON } from './run';
@@ -85,13 +85,72 @@ test.each([
   expect(JSON.parse(stdout).contextTokens).toBe(tokens);
 });
 
-test('works without the addon', () => {
-  const { stdout } = plan(bytesOf(LLAMA), ['--json'], NO_ADDON);
-  expect(JSON.parse(stdout).memoryBytes).toBe(Math.floor(totalmem() / 2));
+test('says which figures were defaults, and which tokens see each other', () => {
+  const config = {
+    model_type: 'gemma3',
+    text_config: { num_hidden_layers: 6, num_attention_heads: 8 },
+  };
+  expect(plan(bytesOf(config)).stdout).toMatch(
+    /\nNot stated, so defaults were used: dtype f32, sliding_window_pattern 6, num_key_value_heads 4, head_dim 256, sliding_window 4096\nThe tokens of an image see each other/,
+  );
 });
 
 test.each([
-  ['{"model_type": "bert"}', [], 1, /config.model_type is 'bert', which is not understood/],
+  [{ model_type: 'gemma3n_text' }, { sliding: 16, full: 4, shared: 15 }],
+  [{ model_type: 'llama4_text' }, { chunked: 36, full: 12 }],
+  [{ model_type: 'nemotron_h' }, { recurrent: 1, full: 1, none: 2 }],
+  [{ model_type: 'falcon_h1' }, { recurrent: 32, full: 32 }],
+])('counts the layers of %j', (config, layers) => {
+  expect(planFor(config, { memoryBytes: GiB, batch: 1 }).layers).toEqual(layers);
+});
+
+test('counts exact tokens', () => {
+  const { stdout } = plan(bytesOf(LLAMA), ['--json', '--exact-tokens', '64', '--rotate']);
+  const options = { dtype: 'q4', exactTokens: 64, rotate: true };
+  using model = ModelCache.fromConfig(open('cpu'), LLAMA, options);
+  const { contextBytes } = JSON.parse(stdout).dtypes.q4;
+  expect(contextBytes).toBe(model.projectedBytes(131072));
+  expect(contextBytes).toBeGreaterThan(131072 * 36 * 1024);
+});
+
+test('reads a config or a GGUF from standard input', () => {
+  const planOf = (input) =>
+    JSON.parse(metalKv(['plan', '-', '--json', '--memory', '1GiB'], { input }).stdout);
+  expect(planOf(bytesOf(LLAMA)).layers).toEqual({ full: 32 });
+  expect(planOf(readFileSync(fixturePath('gguf/llama.gguf')))).toMatchObject({
+    defaultDtype: 'f16',
+    defaults: { dtype: 'f16' },
+  });
+});
+
+test("takes the main revision of a model's folder in the Hugging Face cache", () => {
+  for (const folder of ['blobs', 'refs', 'snapshots/a1', 'snapshots/b2'])
+    mkdirSync(scratch(folder), { recursive: true });
+  writeFileSync(scratch('blobs/c3'), bytesOf(LLAMA));
+  symlinkSync('../../blobs/c3', scratch('snapshots/b2/config.json'));
+  const run = () => metalKv(['plan', scratch(), '--memory', '1GiB']);
+  expect(run().stderr).toMatch(/2 revisions and none is main/);
+  writeFileSync(scratch('refs/main'), 'b2');
+  expect(run().stdout).toMatch(/^Layers: 32 full/);
+});
+
+test('says how to get the config of a model on the hub', () => {
+  expect(metalKv(['plan', 'Qwen/Qwen3-8B'])).toMatchObject({
+    status: 1,
+    stderr: expect.stringContaining(
+      'https://huggingface.co/Qwen/Qwen3-8B/resolve/main/config.json | metal-kv plan -',
+    ),
+  });
+});
+
+test("works without the addon, within a container's limit", () => {
+  const NODE_OPTIONS = '--import "data:text/javascript,process.constrainedMemory=()=>2**30"';
+  const { stdout } = plan(bytesOf(LLAMA), ['--json'], { ...NO_ADDON, NODE_OPTIONS });
+  expect(JSON.parse(stdout).memoryBytes).toBe(GiB / 2);
+});
+
+test.each([
+  ['{"model_type": "bert"}', [], 1, /config.model_type is 'bert', whose layers are not known/],
   ['{"model_type": ', [], 1, /not valid JSON/],
   ['{}', ['--batch', '0'], 2, /from 1 to \d+, such as .* for --batch/],
   ['{}', ['--context', '1.5k'], 2, /for --context, received '1.5k'/],

@@ -20,9 +20,25 @@ describeBackends('ModelCache.fromConfig', (open) => {
     expect(device.memory().usedBytes).toBe(0);
   });
 
-  test('lists the model types that it knows, as configs spell them', () => {
-    const unknown = () => ModelCache.fromConfig(open(), { model_type: 'bert' });
-    expectError(unknown, 'ERR_UNSUPPORTED', /gemma3, .*kimi_k2, /);
+  test.each([
+    [{ model_type: 'gemma3', text_config: { model_type: 'gemma3_text' } }, 'images'],
+    [{ model_type: 'gemma3_text' }, null],
+    [{ model_type: 'paligemma', text_config: { model_type: 'gemma' } }, 'prefix'],
+    [
+      {
+        model_type: 'paligemma',
+        text_config: { model_type: 'gemma2', use_bidirectional_attention: true },
+      },
+      'prefix',
+    ],
+    [{ model_type: 'gemma4_text', use_bidirectional_attention: 'vision' }, 'images-in-windows'],
+    [{ model_type: 'gemma4_unified' }, 'images-in-windows'],
+    [{ model_type: 'gemma4' }, null],
+    [{ model_type: 'mpt', attn_config: { prefix_lm: true } }, 'prefix'],
+    [{ model_type: 'qwen2', causal_attn: false }, 'blocks'],
+  ])('says which tokens of %j see later ones', (config, spans) => {
+    using model = ModelCache.fromConfig(open(), config);
+    expect(model.bidirectional).toBe(spans);
   });
 
   test.each(['bf16', 'q8'])('keeps the values of a bf16 model past 65,504 in %s', (dtype) => {

@@ -1,5 +1,5 @@
-import { layersFromConfig } from '../../lib/models/layers';
 import { expectError } from '../support/errors';
+import { layersFromConfig } from './plans';
 
 const LLAMA = {
   model_type: 'llama',
@@ -38,6 +38,7 @@ describe('options', () => {
     [GEMMA, { dtype: 'q4' }, { dtype: 'q4', scaleDtype: 'f16' }],
     [LLAMA, { valueDtype: 'q4' }, { dtype: 'bf16', valueDtype: 'q4', scaleDtype: 'bf16' }],
     [{ ...LLAMA, head_dim: 96 }, { dtype: 'q8' }, { groupSize: 32 }],
+    [LLAMA, { dtype: 'q4', rotate: true, exactTokens: 8 }, { rotate: true, exactTokens: 8 }],
     [LLAMA, { dtype: 'q8', groupSize: 128 }, { groupSize: 128 }],
     [LLAMA, { dtype: 'q8', scaleDtype: 'f32' }, { scaleDtype: 'f32' }],
   ])('choose groups and scales that suit the model (%#)', (config, given, chosen) => {
@@ -101,20 +102,78 @@ describe('a config', () => {
   });
 
   test.each([
-    [{ model_type: 'mamba2' }, /config.model_type is 'mamba2'.*llama/],
+    ['llm_config', { model_type: 'internvl_chat', llm_config: LLAMA }],
+    ['language_config', { model_type: 'multi_modality', language_config: LLAMA }],
+    ['thinker_config', { model_type: 'omni', thinker_config: { text_config: LLAMA } }],
+    ['llm_config, under a type that was given to it', { model_type: 'llama', llm_config: LLAMA }],
+  ])('has its decoder in %s', (_, config) => {
+    expect(layersFromConfig(config)).toEqual(layersFromConfig(LLAMA));
+  });
+
+  test('may list the types of the layers that draft, after the others', () => {
+    const config = { ...GEMMA, layer_types: [FULL, SLIDING, FULL], num_nextn_predict_layers: 1 };
+    expect(optionsOf(config).map(({ window }) => window)).toEqual([undefined, 4096]);
+  });
+
+  test.each([
+    [
+      { model_type: 'bert' },
+      /config.model_type is 'bert', whose layers are not known. If it is a causal/,
+    ],
     [{ model_type: 'constructor' }, /'constructor'/],
-    [{ text_config: { model_type: 'llama4_text' } }, /config.text_config.model_type is 'llama4/],
+    [
+      { model_type: 'zamba9', mamba_d_state: 8, sliding_window: 8 },
+      /It has Mamba layers, sliding windows/,
+    ],
+    [{ model_type: 'deepseek_v4', compress_ratios: [0, 4] }, /compressed groups of tokens/],
+    [
+      { text_config: { model_type: 'mllama_text_model', cross_attention_layers: [3] } },
+      /config.text_config.cross_attention_layers.*cross-attention/,
+    ],
     [{ layer_types: [FULL, 'chunked_attention'] }, /layer_types\[1\] is 'chunked_attention'/],
     [{ layer_types: ['linear_attention', FULL] }, /layer_types\[0\] is 'linear_attention'/],
     [{ ...DEEPSEEK, layer_types: [SLIDING] }, /layer_types\[0\] is 'sliding_attention'/],
+    [{ per_layer_config: { 1: { skip: ['attention'] } } }, /per_layer_config.1 has skip/],
+    [{ is_encoder_decoder: true, text_config: LLAMA }, /config.is_encoder_decoder/],
+    [{ is_causal: false }, /config.is_causal is false.*not causal/],
+    [{ ...GEMMA, use_bidirectional_attention: true }, /not causal/],
+    [{ model_type: 'gemma4_text', use_bidirectional_attention: 'all' }, /not causal/],
+  ])('that is not understood is refused by name: %j', (fields, message) => {
+    expectError(() => layersFromConfig({ ...LLAMA, ...fields }), 'ERR_UNSUPPORTED', message);
+  });
+
+  test.each([
     [{ num_kv_shared_layers: 1 }, /num_kv_shared_layers is 1.*share a cache/],
     [{ attention_chunk_size: 8192 }, /chunked attention/],
     [{ kv_lora_rank: 512 }, /kv_lora_rank is 512/],
-    [{ per_layer_config: { 1: { head_dim: 8 } } }, /per_layer_config/],
-    [{ is_encoder_decoder: true, text_config: LLAMA }, /config.is_encoder_decoder/],
-    [{ ...GEMMA, use_bidirectional_attention: true }, /not causal/],
-  ])('that is not understood is refused by name: %j', (fields, message) => {
+    [{ v_head_dim: 64 }, /values another size than keys/],
+    [{ hybrid_override_pattern: 'M*' }, /Mamba layers/],
+    [
+      { sliding_window: 4096, sliding_window_pattern: 4 },
+      /sliding_window_pattern is 4.*which layers slide/,
+    ],
+    [{ sliding_window: 4096, use_sliding_window: true }, /use_sliding_window is true/],
+    [
+      { sliding_window: 4096, architectures: ['Starcoder2ForCausalLM'] },
+      /gives 'Starcoder2ForCausalLM' a window/,
+    ],
+    [{ num_hidden_layers: undefined, n_layers: 3 }, /n_layers is 3.*stands for num_hidden_layers/],
+    [{ num_key_value_heads: undefined, num_kv_heads: 1 }, /stands for num_key_value_heads/],
+    [{ num_hidden_layers: undefined, lm: { num_hidden_layers: 2 } }, /its 'lm' has layers/],
+  ])("of another model is not taken for a Llama's: %j", (fields, message) => {
     expectError(() => layersFromConfig({ ...LLAMA, ...fields }), 'ERR_UNSUPPORTED', message);
+  });
+
+  test('of another model is taken for one if it says nothing that a Llama lacks', () => {
+    const qwen = {
+      architectures: ['Qwen2ForCausalLM'],
+      sliding_window: 8,
+      use_sliding_window: false,
+    };
+    const granite = { mamba_d_state: 256, layer_types: ['attention', 'attention'] };
+    for (const fields of [qwen, granite]) {
+      expect(layersFromConfig({ ...LLAMA, ...fields })).toEqual(layersFromConfig(LLAMA));
+    }
   });
 
   test.each([
@@ -130,6 +189,14 @@ describe('a config', () => {
     [{ model_type: 'qwen2', layer_types: [FULL, SLIDING] }, /config.use_sliding_window/],
     [{ model_type: 'qwen2', use_sliding_window: 'false' }, /boolean for config.use_sliding/],
     [{ model_type: 'lfm2', full_attn_idxs: [2] }, /config.full_attn_idxs\[0\]/],
+    [{ per_layer_config: { 1: { head_dim: 0 } } }, /config.per_layer_config.1.head_dim/],
+    [{ per_layer_config: { 2: {} } }, /each key of config.per_layer_config/],
+    [
+      { model_type: 'gemma3n_text', num_kv_shared_layers: 1, layer_types: [SLIDING, FULL] },
+      /leaves a full layer for layer 1 to read/,
+    ],
+    [{ model_type: 'nemotron_h', hybrid_override_pattern: 'E-' }, /a layer that has a cache/],
+    [{ model_type: 'internlm2', hidden_size: undefined }, /config.hidden_size, received undefined/],
     [{ ...DEEPSEEK, index_topk_pattern: 'X' }, /config.index_topk_pattern\[0\]/],
   ])('with a wrong value is refused by name: %j', (fields, message) => {
     expectError(() => layersFromConfig({ ...LLAMA, ...fields }), 'ERR_INVALID_ARGUMENT', message);

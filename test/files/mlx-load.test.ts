@@ -41,12 +41,15 @@ function expectLayer(layer, number, wanted) {
   expect(layer.rowOffsets).toEqual([offset].flat());
   expect(layer).toMatchObject({
     dtype: bits ? `q${bits}` : wanted.dtype.toLowerCase(),
-    window: maxSize ? maxSize - keep : chunkSize,
+    window: maxSize && maxSize - keep,
+    chunkSize,
     sinks: keep,
   });
   (Array.isArray(offset) ? positions : [positions]).forEach((held, row) => {
-    const queries = chunkSize ? held.length - chunkSize + 1 : 1;
-    expectTokens(layer, number, held, { row, queries, tolerance: bits ? 0.07 : 0 });
+    // No query sees the tokens before the first whole chunk.
+    const seen = chunkSize ? held.slice(held.findIndex((at) => at % chunkSize === 0)) : held;
+    const queries = chunkSize ? seen.length : 1;
+    expectTokens(layer, number, seen, { row, queries, tolerance: bits ? 0.07 : 0 });
   });
   for (const { tensor, position, head, float32 } of wanted.dequantized ?? []) {
     const all = contentsOf(layer)[tensor === 'keys' ? 0 : 1];
@@ -77,7 +80,7 @@ describeBackends('loadMlxPromptCache', (open) => {
     expectTokens(wrapped, 1, [...range(0, 4), ...range(25, 37)]);
     expectTokens(prefilled, 2, range(13, 37), { queries: 17 });
     expectTokens(growing, 3, range(0, 37));
-    expectTokens(chunked, 4, range(9, 37), { queries: 21 });
+    expectTokens(chunked, 4, range(16, 37), { queries: 21 });
     expect([chunked.canRewind(17), chunked.canRewind(16)]).toEqual([true, false]);
     expectTokens(concatenated, 5, range(0, 37));
     expectStates(list.layers[0], 6);
@@ -137,7 +140,7 @@ describe('loadMlxPromptCache', () => {
     using chunked = (await load('0.31/chunked.safetensors', 20)).cache;
     expect([states.offset, chunked.offset]).toEqual([500, 20]);
     expectStates(states.layers[1], 1);
-    expectTokens(chunked.layers[1], 1, range(12, 20));
+    expectTokens(chunked.layers[1], 1, range(16, 20));
   });
 
   test.each([

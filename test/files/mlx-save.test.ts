@@ -103,10 +103,19 @@ describeBackends('saveMlxPromptCache', (open) => {
   });
 
   test('writes a chunked layer back with all that it holds', async () => {
-    const [ours] = await rewrite('0.31/chunked', { chunked: true });
+    const [ours] = await rewrite('0.31/chunked', {});
     expect(ours.metadata['1.0']).toBe('ChunkedKVCache');
     using model = (await loadMlxPromptCache(open(), scratch('ours'))).cache;
-    expectTokens(model.layers[1], 1, range(12, 21), { queries: 2 });
+    expect(ours.tensors['1.0'].shape[2]).toBe(9);
+    expectTokens(model.layers[1], 1, range(16, 21));
+  });
+
+  test('writes a window as a chunked layer if it is told to', async () => {
+    using model = build(open(), ring);
+    feed(model, 3, randomly(seeded(1)));
+    await saveMlxPromptCache(model, scratch('cache'), { chunked: true });
+    using loaded = (await loadMlxPromptCache(open(), scratch('cache'))).cache;
+    expect(loaded.layers[0].chunkSize).toBe(ring.window);
   });
 
   test.each([
