@@ -10,7 +10,11 @@
 namespace metalkv::cpu {
 namespace {
 
+// Among fewer tokens than this, the errors of rounding to integers do not average out.
 constexpr size_t kFewTokens = 128;
+
+// The most that is prefetched as one stretch (cpu/lookahead.h).
+constexpr size_t kStretchBytes = 65536;
 
 // A kernel goes through a slice of tokens head by head, so a slice has to stay in the processor's
 // cache. But each slice also goes through all the queries or sums, so it must not be too thin.
@@ -28,7 +32,8 @@ class PlaneReader {
         format_(task.op->planes[plane]),
         codec_(kernels, format_),
         heads_(task.heads),
-        sliceTokens_(sliceTokensOf(format_)) {
+        sliceTokens_(sliceTokensOf(format_)),
+        stretchTokens_(std::clamp<size_t>(kStretchBytes / format_.tokenBytes(), 1, 32)) {
     view_.plane = plane;
     view_.dim = roundUp(format_.dim, kernels.lanes);
     view_.offset = codec_.offsetOf(heads_.first * format_.dim);
@@ -40,14 +45,21 @@ class PlaneReader {
   }
 
   size_t dim() const { return view_.dim; }
-  size_t sliceBytes() const { return sliceTokens_ * format_.tokenBytes(); }
+
+  // How far ahead prefetching has to be. A stretch is whole only when its first stream has reached
+  // its middle, so that is a slice and a little over half a stretch.
+  size_t leadBytes() const {
+    return (sliceTokens_ + stretchTokens_ * 5 / 8) * format_.tokenBytes();
+  }
 
   // Appends the memory of a block's tokens to a list.
   Lines* listStretches(const Block& block, Lines* list) const {
     const std::byte* const* tokens = block.tokens[view_.plane].data();
-    for (const size_t count : std::span(block.pieces).first(block.pieceCount)) {
-      *list++ = Lines::around(*tokens, count * format_.tokenBytes());
-      tokens += count;
+    for (size_t left : std::span(block.pieces).first(block.pieceCount)) {
+      for (size_t count = 0; left > 0; left -= count, tokens += count) {
+        count = std::min(left, stretchTokens_);
+        *list++ = Lines::around(*tokens, count * format_.tokenBytes());
+      }
     }
     return list;
   }
@@ -103,7 +115,7 @@ class PlaneReader {
     }
     view_.tokens = tokens.data();
     if (affines_) {
-      const size_t lines = roundUp(tokens.size(), kernels_.lanes);
+      const size_t lines = roundUp(tokens.size(), kSpareTokens);
       kernels_.widen[static_cast<size_t>(format_.scaleType)](tokens, affineOffset_, affineFloats_,
                                                              affinesByToken_, affineFloats_);
       std::fill(affinesByToken_ + tokens.size() * affineFloats_,
@@ -118,6 +130,7 @@ class PlaneReader {
   Codec codec_;
   Range heads_;
   size_t sliceTokens_;
+  size_t stretchTokens_;
   PlaneView view_;
 
   // The scales and biases of a slice as f32, before and after they are transposed for the view.
@@ -175,7 +188,7 @@ class BandAttention {
     for (const Block* any : {&block, &next}) {
       for (const PlaneReader& plane : planes_) end = plane.listStretches(*any, end);
     }
-    Lookahead ahead({stretches_, end}, std::max(planes_[0].sliceBytes(), planes_[1].sliceBytes()));
+    Lookahead ahead({stretches_, end}, std::max(planes_[0].leadBytes(), planes_[1].leadBytes()));
 
     // Nearly always, every query sees all of the block, and one pass serves them all.
     if (!block.inTree && block.within(common_).size() == block.count) {

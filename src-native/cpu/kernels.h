@@ -18,7 +18,7 @@ constexpr uint32_t kMaxLanes = 16;        // floats in the widest vector
 constexpr uint32_t kMaxTileMembers = 32;  // the largest `Kernels::tileMembers`
 constexpr uint32_t kMaxBandMembers = 4;   // the most query heads that share one pass over a head
 constexpr uint32_t kBlockTokens = 96;     // the most tokens that are weighed together
-constexpr uint32_t kSpareTokens = 16;  // kernels work in whole steps, of at most this many tokens
+constexpr uint32_t kSpareTokens = 32;  // kernels work in whole steps, of at most this many tokens
 
 // A band's scores and softmax leave room for this many members, which divides every vector.
 constexpr uint32_t slotsOf(uint32_t members) { return members == 3 ? 4 : members; }
@@ -41,8 +41,9 @@ struct alignas(64) Band {
   // The running softmax, in which lane i belongs to member i % slots.
   std::array<float, kMaxLanes> base;   // weights are 2^(score - base); equal in a member's lanes
   std::array<float, kMaxLanes> total;  // a member's lanes add up to the sum of its weights
+  std::array<float, kMaxLanes> peaks;  // the largest weights of the latest block
 
-  // By plane, [token][slot]. Those of plane 0 become the weights.
+  // By plane, [token][slot]. Those of plane 0 become the weights, with zeros for spare tokens.
   std::array<std::array<float, (kBlockTokens + kSpareTokens) * kMaxBandMembers>, 2> scores;
 
   // [dim / lanes][member][lanes]
@@ -70,7 +71,7 @@ struct PlaneView {
   size_t first = 0;  // the place of the first token among a band's scores
 
   // If quantized: [head][group][scales, then biases][kAffineStride], with zeros after the last
-  // token up to a whole vector.
+  // token up to a multiple of `kSpareTokens`.
   const float* affines = nullptr;
   size_t groupSize = 0;
 

@@ -44,13 +44,6 @@ struct Avx2 {
     return max(v, _mm256_permute_ps(v, 0xb1))[0];
   }
 
-  static void zip(Floats a, Floats b, Floats* pair) {
-    const Floats low = _mm256_unpacklo_ps(a, b);
-    const Floats high = _mm256_unpackhi_ps(a, b);
-    pair[0] = _mm256_permute2f128_ps(low, high, 0x20);
-    pair[1] = _mm256_permute2f128_ps(low, high, 0x31);
-  }
-
   template <size_t kCount>
   METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
     METALKV_UNROLL
@@ -105,7 +98,8 @@ struct Avx2 {
     const __m256i products =
         _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b));
     // GCC would otherwise regroup a loop's additions, and run out of registers.
-    return inRegister(sums + reinterpret_cast<Ints>(products));
+    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+    return sums;
   }
 
   template <class Vector>
@@ -117,15 +111,25 @@ struct Avx2 {
   }
 
   static void pairQ8(const std::byte* a, const std::byte* b, Words* pairs) {
-    for (size_t i = 0; i < 2; i++) {
-      pairs[i] = pickBytes(blendHalves(a + i * 8, b + i * 8), Bits{0, 1, 2, 3, 4, 5, 6, 7});
-    }
+    const __m256i x = _mm256_cvtepu8_epi16(loadAs<__m128i>(a));
+    const __m256i y = _mm256_cvtepu8_epi16(loadAs<__m128i>(b));
+    pairs[0] = reinterpret_cast<Words>(_mm256_unpacklo_epi16(x, y));
+    pairs[1] = reinterpret_cast<Words>(_mm256_unpackhi_epi16(x, y));
+  }
+
+  static void sortQ8(Ints& first, Ints& second) {
+    const auto x = reinterpret_cast<__m256i>(inRegister(first));
+    const auto y = reinterpret_cast<__m256i>(inRegister(second));
+    first = reinterpret_cast<Ints>(_mm256_permute2x128_si256(x, y, 0x20));
+    second = reinterpret_cast<Ints>(_mm256_permute2x128_si256(x, y, 0x31));
   }
 
   static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
-    const __m256i both = blendHalves(a, b);
+    // In each half: 8 bytes of `a`, then 8 of `b`.
+    const __m256i both = _mm256_blend_epi32(_mm256_set1_epi64x(loadAs<int64_t>(a)),
+                                            _mm256_set1_epi64x(loadAs<int64_t>(b)), 0xcc);
     const Bits bytes = {0, 0, 1, 1, 2, 2, 3, 3};
-    const Words nibbles = {15, 15, 240, 240, 15, 15, 240, 240, 15, 15, 240, 240, 15, 15, 240, 240};
+    const auto nibbles = reinterpret_cast<Words>(_mm256_set1_epi64x(0x00f000f0000f000f));
     pairs[0] = pickBytes(both, bytes) & nibbles;
     pairs[1] = pickBytes(both, bytes + 4) & nibbles;
   }
@@ -135,13 +139,7 @@ struct Avx2 {
   }
 
  private:
-  // In each half: 8 bytes of `a`, then 8 of `b`.
-  static __m256i blendHalves(const std::byte* a, const std::byte* b) {
-    return _mm256_blend_epi32(_mm256_set1_epi64x(loadAs<int64_t>(a)),
-                              _mm256_set1_epi64x(loadAs<int64_t>(b)), 0xcc);
-  }
-
-  // Lane i gets byte `from[i]` of each of those, as two words. An index of 0x80 gives a zero.
+  // Lane i gets bytes `from[i]` and `from[i]` + 8, as two words. An index of 0x80 gives a zero.
   static Words pickBytes(__m256i both, Bits from) {
     const Bits order = from * 0x10001 + 0x80088000;
     return reinterpret_cast<Words>(_mm256_shuffle_epi8(both, reinterpret_cast<__m256i>(order)));
@@ -150,8 +148,9 @@ struct Avx2 {
   // In each half: {a0 + a2, a1 + a3, b0 + b2, b1 + b3}.
   template <class Vector>
   static Vector addPairs(Vector a, Vector b) {
-    const auto x = reinterpret_cast<Floats>(a);
-    const auto y = reinterpret_cast<Floats>(b);
+    // A bare cast would make GCC keep a second copy of each sum throughout the loop before.
+    const auto x = reinterpret_cast<Floats>(inRegister(a));
+    const auto y = reinterpret_cast<Floats>(inRegister(b));
     return reinterpret_cast<Vector>(_mm256_shuffle_ps(x, y, 0x4e)) +
            reinterpret_cast<Vector>(_mm256_blend_ps(x, y, 0xcc));
   }

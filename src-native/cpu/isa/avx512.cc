@@ -41,12 +41,6 @@ struct Avx512 {
   static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
   static float largest(Floats v) { return _mm512_reduce_max_ps(v); }
 
-  static void zip(Floats a, Floats b, Floats* pair) {
-    const Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-    pair[0] = _mm512_permutex2var_ps(a, reinterpret_cast<__m512i>(order), b);
-    pair[1] = _mm512_permutex2var_ps(a, reinterpret_cast<__m512i>(order + 8), b);
-  }
-
   template <size_t kCount>
   METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
     Floats fours[4];
@@ -128,6 +122,8 @@ struct Avx512 {
     pairs[0] = pickBytes(both, laneNumbers());
     pairs[1] = pickBytes(both, laneNumbers() + 16);
   }
+
+  static void sortQ8(Ints& /*first*/, Ints& /*second*/) {}
 
   static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
     const __m512i both = _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(loadAs<__m128i>(a)),

@@ -27,11 +27,6 @@ struct Neon {
   static Floats min(Floats a, Floats b) { return vminq_f32(a, b); }
   static float largest(Floats v) { return vmaxnmvq_f32(v); }
 
-  static void zip(Floats a, Floats b, Floats* pair) {
-    pair[0] = vzip1q_f32(a, b);
-    pair[1] = vzip2q_f32(a, b);
-  }
-
   template <size_t kCount>
   METALKV_INLINE static void storeSums(float* target, const Floats (&v)[kCount]) {
     METALKV_UNROLL
@@ -100,6 +95,8 @@ struct Neon {
     pairs[0] = vmovl_u8(vreinterpret_u8_u32(fours.val[0]));
     pairs[1] = vmovl_u8(vreinterpret_u8_u32(fours.val[1]));
   }
+
+  static void sortQ8(Ints& /*first*/, Ints& /*second*/) {}
 
   static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
     const uint8x16_t both =

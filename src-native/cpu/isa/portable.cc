@@ -29,12 +29,6 @@ struct Portable {
 
   static float largest(Floats v) { return std::max({v[0], v[1], v[2], v[3]}); }
 
-  // Takes lanes from `a` and `b` in turn.
-  static void zip(Floats a, Floats b, Floats* pair) {
-    pair[0] = Floats{a[0], b[0], a[1], b[1]};
-    pair[1] = Floats{a[2], b[2], a[3], b[3]};
-  }
-
   // target[i] = the sum of the lanes of vectors[i], for a multiple of 4 vectors, up to 16.
   template <size_t kCount>
   static void storeSums(float* target, const Floats (&vectors)[kCount]) {
@@ -78,7 +72,7 @@ struct Portable {
     return decode(loadAs<uint16_t>(source), 4, scale[0], bias[0]);
   }
 
-  // The rest serve kernels/integer-band.h. A "piece" is 16 bytes of a vector.
+  // A "piece" is 16 bytes of a vector. kernels/integer-band.h has the use of what follows.
 
   // Piece i comes from `offset` in tokens[i * stride].
   static Words loadPieces(const std::byte* const* tokens, size_t /*stride*/, size_t offset) {
@@ -111,7 +105,10 @@ struct Portable {
     }
   }
 
-  // The same, but a code in a high nibble stays there, and so is 16 times too large.
+  // `pairQ8` may leave codes out of order, if this puts the two vectors of their sums in order.
+  static void sortQ8(Ints& /*first*/, Ints& /*second*/) {}
+
+  // Like `pairQ8`, but in order. A code in a high nibble stays there, 16 times too large.
   static void pairQ4(const std::byte* a, const std::byte* b, Words* pairs) {
     for (size_t i = 0; i < 2 * kLanes; i++) {
       const std::byte nibble{static_cast<uint8_t>(i % 2 == 0 ? 0x0f : 0xf0)};

@@ -36,7 +36,7 @@ void scoreFloats(const PlaneView& view, std::span<Band> bands) {
   // One register for each token and member, and a quarter of them left for the operands.
   constexpr size_t kSlots = slotsOf(kMembers);
   constexpr size_t kTokens = std::min<size_t>(4, Isa::kRegisters * 3 / 4 / kSlots);
-  constexpr size_t kSteps = 4;
+  constexpr size_t kSteps = 8;
   const size_t dim = view.dim;
   const size_t share = divideUp(view.aheadBytes, bands.size() * divideUp(view.count, kTokens));
   for (Band& band : bands) {
@@ -90,7 +90,7 @@ METALKV_INLINE void gatherStrips(const PlaneView& view, size_t start, std::span<
                                  size_t sharePerVector) {
   constexpr size_t kSlots = slotsOf(kMembers);
   constexpr size_t kValues = kWidth * Isa::kLanes;
-  constexpr size_t kTokens = 2;
+  constexpr size_t kTokens = 4;
   const size_t end = view.dim / kValues * kValues;
   const std::byte* const* tokens = view.tokens;
   const size_t count = view.count;
@@ -110,7 +110,7 @@ METALKV_INLINE void gatherStrips(const PlaneView& view, size_t start, std::span<
         addValues<Isa, kType, kMembers, kWidth, kTokens>(tokens + t, offset, weights + t * kSlots,
                                                          strip, ahead);
       }
-      if (t < count) {
+      for (; t < count; t++) {
         addValues<Isa, kType, kMembers, kWidth, 1>(tokens + t, offset, weights + t * kSlots, strip,
                                                    ahead);
       }
@@ -165,6 +165,7 @@ void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
     }
 
     const Vec<Isa> base = load<Isa>(band.base.data());
+    vectorAt<Isa>(band.peaks.data()) = powerOfTwo<Isa>(peaks - base);
     Vec<Isa> total = {};
     for (size_t i = 0; i < count; i += Isa::kLanes) {
       const Vec<Isa> weights = powerOfTwo<Isa>(load<Isa>(scores + i) - base);
@@ -172,6 +173,7 @@ void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
       total += weights;
     }
     vectorAt<Isa>(band.total.data()) += total;
+    std::fill(scores + count, scores + roundUp(tokens, kSpareTokens) * slotsOf(kMembers), 0.0F);
   }
 }
 

@@ -113,6 +113,22 @@ METALKV_INLINE Vec<Isa> repeatFactors(const std::array<float, 4>& factors) {
   return reinterpret_cast<Vec<Isa>>(Isa::repeatPiece(factors.data()));
 }
 
+// Lane i gets source[i / kRepeats]. A whole vector must be readable.
+template <class Isa, size_t kRepeats, size_t... kLane>
+METALKV_INLINE Vec<Isa> loadRepeated(const float* source, std::index_sequence<kLane...> lanes) {
+  if constexpr (kRepeats == 4) {
+    // Moving lanes within their pieces is cheaper than moving them between pieces.
+    const auto pieces = reinterpret_cast<Vec<Isa>>(Isa::repeatPiece(source));
+    return Vec<Isa>{pieces[kLane / 4 * 4 + kLane / 4]...};
+  }
+  return rearrange<Isa, kRepeats, 0>(load<Isa>(source), lanes);
+}
+
+template <class Isa, size_t kRepeats>
+METALKV_INLINE Vec<Isa> loadRepeated(const float* source) {
+  return loadRepeated<Isa, kRepeats>(source, std::make_index_sequence<Isa::kLanes>());
+}
+
 template <class Isa>
 METALKV_INLINE Vec<Isa> toFloats(typename Isa::Ints integers) {
   return __builtin_convertvector(integers, Vec<Isa>);
@@ -152,13 +168,19 @@ METALKV_INLINE void multiplyCodes(const std::byte* const* tokens, size_t offset,
   }
   METALKV_UNROLL
   for (size_t place = 0; place < kCodesPerWord; place++) {
+    typename Isa::Words codes[Shape::kLoads];
+    METALKV_UNROLL
+    for (size_t i = 0; i < Shape::kLoads; i++) {
+      codes[i] = place + 1 < kCodesPerWord ? words[i] & kMask : words[i];
+      words[i] >>= bitsOf(kType);
+    }
     METALKV_UNROLL
     for (size_t r = 0; r < kMembers; r++) {
       const auto query = Isa::repeatPiece(digits + (place * kMembers + r) * kPieceWords);
       METALKV_UNROLL
       for (size_t i = 0; i < Shape::kLoads; i++) {
         auto& dot = dots[i * Shape::kSlots + r];
-        dot = Isa::addProducts(dot, (words[i] >> (place * bitsOf(kType))) & kMask, query);
+        dot = Isa::addProducts(dot, codes[i], query);
       }
     }
   }
@@ -169,6 +191,7 @@ template <class Isa, DType kType, size_t kMembers>
 void scoreDigit(const PlaneView& view, Band& band, size_t digit, size_t aheadBytes) {
   using Shape = ScoreShape<Isa, kMembers>;
   constexpr size_t kPieceCodes = kPieceBytes * 8 / bitsOf(kType);
+  constexpr size_t kLeastPieces = 32 / kPieceCodes;  // of a group
   const size_t groups = groupsIn(view.dim, view.groupSize);
   const size_t groupBytes = view.groupSize * bitsOf(kType) / 8;
   const size_t share = divideUp(aheadBytes, divideUp(view.count, Shape::kTokens));
@@ -185,14 +208,23 @@ void scoreDigit(const PlaneView& view, Band& band, size_t digit, size_t aheadByt
     METALKV_UNROLL
     for (size_t t = 0; t < Shape::kTokens; t++) tokens[t] = view.tokens[first + t];
 
+    Vec<Isa> sums[Shape::kVectors] = {};
     for (size_t group = 0; group < groups; group++, factors++) {
+      // The next tokens are in the second-level cache by now, and wanted in the first.
+      METALKV_UNROLL
+      for (size_t t = Shape::kTokens; t < 2 * Shape::kTokens; t++) {
+        __builtin_prefetch(view.tokens[first + t] + offset);
+      }
       typename Isa::Ints dots[Shape::kVectors * 4] = {};
       const size_t end = offset + groupBytes;
       do {
-        ahead.keepUp(0, Shape::kTokens * kPieceBytes);
-        multiplyCodes<Isa, kType, kMembers>(tokens, offset, digits, dots);
-        digits += kPieceCodes * kMembers;
-        offset += kPieceBytes;
+        METALKV_UNROLL
+        for (size_t piece = 0; piece < kLeastPieces; piece++) {
+          ahead.keepUp(piece, Shape::kTokens * kPieceBytes);
+          multiplyCodes<Isa, kType, kMembers>(tokens, offset, digits, dots);
+          digits += kPieceCodes * kMembers;
+          offset += kPieceBytes;
+        }
       } while (offset < end);
 
       METALKV_UNROLL
@@ -201,13 +233,16 @@ void scoreDigit(const PlaneView& view, Band& band, size_t digit, size_t aheadByt
         const Vec<Isa> products =
             Isa::mulAdd(toFloats<Isa>(Isa::sumPieces(dots + v * 4)),
                         repeatFactors<Isa>(factors->step), repeatFactors<Isa>(factors->perScale));
-        Vec<Isa>& score = vectorAt<Isa>(scores + v * Isa::kLanes);
-        const Vec<Isa> biased = Isa::mulAdd(
-            loadRepeated<Isa, Shape::kSlots>(own + PlaneView::kAffineStride),
-            repeatFactors<Isa>(factors->perBias), digit + group == 0 ? Vec<Isa>{} : score);
-        score = Isa::mulAdd(loadRepeated<Isa, Shape::kSlots>(own), products, biased);
+        sums[v] = Isa::mulAdd(loadRepeated<Isa, Shape::kSlots>(own + PlaneView::kAffineStride),
+                              repeatFactors<Isa>(factors->perBias), sums[v]);
+        sums[v] = Isa::mulAdd(loadRepeated<Isa, Shape::kSlots>(own), products, sums[v]);
       }
       scales += 2 * PlaneView::kAffineStride;
+    }
+    METALKV_UNROLL
+    for (size_t v = 0; v < Shape::kVectors; v++) {
+      Vec<Isa>& score = vectorAt<Isa>(scores + v * Isa::kLanes);
+      score = digit == 0 ? sums[v] : score + sums[v];
     }
     ahead.prefetchRest();
   }
@@ -250,60 +285,83 @@ void scoreCodes(const PlaneView& view, std::span<Band> bands) {
 
 // One digit of a band's weights times the scales of one group. Token t is paired with token
 // t + `pairs`, so that one instruction multiplies both.
-template <class Isa>
-struct PairedWeights {
+struct alignas(64) PairedWeights {
+  std::array<int32_t, kBlockTokens / 2 * kMaxBandMembers> digits;  // [pair][slot]
+  std::array<float, kMaxLanes> step;                               // by slot
+  std::array<float, kMaxLanes> offset;  // by slot: what each sum gains besides its products
   size_t pairs;
-  Vec<Isa> step;    // by slot, as are the next
-  Vec<Isa> offset;  // what every sum of the group gains besides its products
-  alignas(64) int32_t digits[kBlockTokens / 2 * kMaxBandMembers];  // [pair][slot]
 };
+
+// Pairs are multiplied this many at a time. Weights of 0 make up the number.
+constexpr size_t kPairStep = 4;
+
+// Adds `kWidth` vectors of two tokens' codes, weighted, to a strip of sums.
+template <class Isa, DType kType, size_t kMembers, size_t kWidth>
+METALKV_INLINE void addPair(const std::byte* a, const std::byte* b, const int32_t* weights,
+                            typename Isa::Ints* strip) {
+  METALKV_UNROLL
+  for (size_t w = 0; w < kWidth; w += 2) {
+    const size_t at = w * Isa::kLanes * bitsOf(kType) / 8;
+    typename Isa::Words codes[2];
+    if constexpr (kType == DType::Q8) {
+      Isa::pairQ8(a + at, b + at, codes);
+    } else {
+      Isa::pairQ4(a + at, b + at, codes);
+    }
+    METALKV_UNROLL
+    for (size_t i = 0; i < 2 * kMembers; i++) {
+      auto& sum = strip[(w + i % 2) * kMembers + i / 2];
+      sum = Isa::addWeighted(sum, codes[i % 2], weights[i / 2]);
+    }
+  }
+}
 
 // Adds the products of one group, from value `start` on, to a band's sums.
 template <class Isa, DType kType, size_t kMembers>
-void gatherGroup(const PlaneView& view, Band& band, size_t start, const PairedWeights<Isa>& weights,
-                 size_t aheadBytes) {
+__attribute__((noinline)) void gatherGroup(const PlaneView& view, Band& band, size_t start,
+                                           const PairedWeights& weights, size_t aheadBytes) {
   constexpr size_t kSlots = slotsOf(kMembers);
   constexpr size_t kWidth = std::min(32 / Isa::kLanes, Isa::kRegisters / 2 / kSlots);
-  constexpr size_t kVectorBytes = Isa::kLanes * bitsOf(kType) / 8;
-  const size_t share = divideUp(aheadBytes * kWidth * Isa::kLanes, view.groupSize);
+  constexpr size_t kValues = kWidth * Isa::kLanes;
+  const size_t share = groupsIn(aheadBytes * kValues, view.groupSize) + 1;
   const std::byte* const* tokens = view.tokens;
   const size_t pairs = weights.pairs;
 
-  // `Isa::pairQ4` leaves every other code in the high nibble.
-  Vec<Isa> worth = splat<Isa>(1);
-  for (size_t lane = 1; kType == DType::Q4 && lane < Isa::kLanes; lane += 2) worth[lane] /= 16;
-
-  for (size_t d = start; d < start + view.groupSize; d += kWidth * Isa::kLanes) {
+  for (size_t d = start; d < start + view.groupSize; d += kValues) {
     Lines ahead = view.ahead->take(share);
     const size_t offset = view.offset + (band.head * view.dim + d) * bitsOf(kType) / 8;
     typename Isa::Ints strip[kWidth * kMembers] = {};
-    size_t t = 0;
+    size_t first = 0;
     do {
-      ahead.keepUp(0, 2 * kWidth * kVectorBytes);
       METALKV_UNROLL
-      for (size_t w = 0; w < kWidth; w += 2) {
-        const size_t at = offset + w * kVectorBytes;
-        typename Isa::Words codes[2];
-        if constexpr (kType == DType::Q8) {
-          Isa::pairQ8(tokens[t] + at, tokens[t + pairs] + at, codes);
-        } else {
-          Isa::pairQ4(tokens[t] + at, tokens[t + pairs] + at, codes);
-        }
-        METALKV_UNROLL
-        for (size_t i = 0; i < 2 * kMembers; i++) {
-          auto& sum = strip[(w + i % 2) * kMembers + i / 2];
-          sum = Isa::addWeighted(sum, codes[i % 2], weights.digits[t * kSlots + i / 2]);
-        }
+      for (size_t i = 0; i < kPairStep; i++) {
+        const size_t t = first + i;
+        ahead.keepUp(i, 2 * kValues * bitsOf(kType) / 8);
+        addPair<Isa, kType, kMembers, kWidth>(tokens[t] + offset, tokens[t + pairs] + offset,
+                                              &weights.digits[t * kSlots], strip);
       }
-    } while (++t < pairs);
-    ahead.prefetchRest();
+      first += kPairStep;
+    } while (first < pairs);
 
+    METALKV_UNROLL
+    for (size_t i = 0; i < kWidth / 2 * kMembers; i++) {
+      auto* two = &strip[i / kMembers * 2 * kMembers + i % kMembers];
+      if constexpr (kType == DType::Q8) Isa::sortQ8(two[0], two[kMembers]);
+    }
+    // `Isa::pairQ4` leaves every other code in the high nibble.
+    Vec<Isa> worth = splat<Isa>(1);
+    METALKV_UNROLL
+    for (size_t lane = 1; lane < Isa::kLanes; lane += 2) {
+      worth[lane] = kType == DType::Q4 ? 0.0625F : 1;
+    }
+    float* sums = band.sums + d * kMembers;
     METALKV_UNROLL
     for (size_t i = 0; i < kWidth * kMembers; i++) {
       const size_t r = i % kMembers;
-      vectorAt<Isa>(band.sums + d * kMembers + i * Isa::kLanes) += Isa::mulAdd(
+      vectorAt<Isa>(sums + i * Isa::kLanes) += Isa::mulAdd(
           toFloats<Isa>(strip[i]), worth * weights.step[r], splat<Isa>(weights.offset[r]));
     }
+    ahead.prefetchRest();
   }
 }
 
@@ -311,42 +369,49 @@ template <class Isa, DType kType, size_t kMembers>
 void gatherDigits(const PlaneView& view, Band& band, size_t start, size_t digits,
                   size_t aheadBytes) {
   constexpr size_t kSlots = slotsOf(kMembers);
-  const size_t count = view.count * kSlots;
+  constexpr size_t kVectorTokens = Isa::kLanes / kSlots;
   const float* weights = &band.scores[0][view.first * kSlots];
   const float* scales = scalesOf(view, band, start);
+  const size_t pairs = roundUp(divideUp(view.count, 2), std::max(kPairStep, kVectorTokens));
+  const std::byte* const* tokens = view.tokens;
+  const size_t at = view.offset + (band.head * view.dim + start) * bitsOf(kType) / 8;
 
-  alignas(64) float scaled[kBlockTokens * kSlots];
+  // Each of these has an element for either token of a pair, so that their additions overlap.
+  alignas(64) float scaled[2][kBlockTokens / 2 * kSlots];
+  Vec<Isa> biased[2] = {};
   Vec<Isa> largest = {};
-  Vec<Isa> offset = {};
-  for (size_t i = 0; i < count; i += Isa::kLanes, scales += Isa::kLanes / kSlots) {
-    const Vec<Isa> weight = load<Isa>(weights + i);
-    const Vec<Isa> product = weight * loadRepeated<Isa, kSlots>(scales);
-    vectorAt<Isa>(scaled + i) = product;
-    largest = Isa::max(largest, magnitudeOf<Isa>(product));
-    offset += weight * loadRepeated<Isa, kSlots>(scales + PlaneView::kAffineStride);
+  for (size_t pair = 0; pair < pairs; pair += kVectorTokens) {
+    METALKV_UNROLL
+    for (size_t side = 0; side < 2; side++) {
+      const size_t t = pair + side * pairs;
+      // The codes are in the second-level cache by now, and wanted in the first.
+      for (size_t i = 0; i < kVectorTokens; i++) __builtin_prefetch(tokens[t + i] + at);
+      const Vec<Isa> weight = load<Isa>(weights + t * kSlots);
+      const Vec<Isa> product = weight * loadRepeated<Isa, kSlots>(scales + t);
+      vectorAt<Isa>(&scaled[side][pair * kSlots]) = product;
+      largest = Isa::max(largest, magnitudeOf<Isa>(product));
+      biased[side] = Isa::mulAdd(
+          weight, loadRepeated<Isa, kSlots>(scales + PlaneView::kAffineStride + t), biased[side]);
+    }
   }
   largest = fold<Isa, Fold::Max, kSlots>(largest);
+  Vec<Isa> offset = biased[0] + biased[1];
 
-  PairedWeights<Isa> paired;
-  paired.pairs = divideUp(view.count, 2);
-  const size_t half = paired.pairs * kSlots;
+  PairedWeights paired;
+  paired.pairs = pairs;
   for (size_t digit = 0; digit < digits; digit++) {
     const Rounder<Isa> rounder(largest);
-    alignas(64) uint32_t rounded[kBlockTokens * kSlots + Isa::kLanes];
     Vec<Isa> rests = {};
-    for (size_t i = 0; i < count; i += Isa::kLanes) {
-      Vec<Isa>& product = vectorAt<Isa>(scaled + i);
-      store<Isa>(rounded + i, reinterpret_cast<Vec<Isa>>(rounder.take(product)));
-      rests += product;
+    for (size_t i = 0; i < pairs * kSlots; i += Isa::kLanes) {
+      Vec<Isa>& low = vectorAt<Isa>(&scaled[0][i]);
+      Vec<Isa>& high = vectorAt<Isa>(&scaled[1][i]);
+      const auto both = (rounder.take(low) & 0xffff) | rounder.take(high) << 16;
+      store<Isa>(&paired.digits[i], reinterpret_cast<Vec<Isa>>(both));
+      rests += low + high;
     }
-    store<Isa>(rounded + count, Vec<Isa>{});  // the partner of an odd token
-    for (size_t i = 0; i < half; i += Isa::kLanes) {
-      const auto low = reinterpret_cast<typename Isa::Bits>(load<Isa>(rounded + i));
-      const auto high = reinterpret_cast<typename Isa::Bits>(load<Isa>(rounded + half + i));
-      store<Isa>(paired.digits + i, reinterpret_cast<Vec<Isa>>((low & 0xffff) | high << 16));
-    }
-    paired.step = rounder.step;
-    paired.offset = fold<Isa, Fold::Sum, kSlots>(offset + rests * middleOf(kType));
+    store<Isa>(paired.step.data(), rounder.step);
+    store<Isa>(paired.offset.data(),
+               fold<Isa, Fold::Sum, kSlots>(offset + rests * middleOf(kType)));
     gatherGroup<Isa, kType, kMembers>(view, band, start, paired, aheadBytes / digits);
     offset = rests * -middleOf(kType);
     largest = rounder.step;
@@ -361,8 +426,7 @@ void gatherCodes(const PlaneView& view, std::span<Band> bands) {
   constexpr size_t kSlots = slotsOf(kMembers);
   const size_t aheadBytes = divideUp(view.aheadBytes * view.groupSize, bands.size() * view.dim);
   for (Band& band : bands) {
-    const Vec<Isa> peaks =
-        largestOf<Isa>(&band.scores[0][view.first * kSlots], view.count * kSlots);
+    const Vec<Isa> peaks = load<Isa>(band.peaks.data());
     const Vec<Isa> total = fold<Isa, Fold::Sum, kSlots>(load<Isa>(band.total.data()));
     const size_t digits =
         band.seesFew || Isa::largest(peaks - total * kLargestShare) > 0 ? kDigits : 1;

@@ -28,6 +28,8 @@ METALKV_INLINE void multiplyLines(const Matrix& matrix, size_t first, const floa
   result += first * kTileMembers<Isa>;
 
   Vec<Isa> sums[kHeight * kWidth] = {};
+  // A core that is shared with another thread runs out of issue slots before it runs out of units.
+#pragma GCC unroll 4
   do {
     METALKV_UNROLL
     for (size_t i = 0; i < kHeight * kWidth; i++) {
@@ -70,7 +72,8 @@ template <class Isa, Product kProduct, size_t kHeight>
 void multiply(const Matrix& matrix, const float* tile, const float* decay, float* result,
               const Wanted& wanted) {
   const size_t lines = kProduct == Product::Scores ? matrix.tokens : matrix.dim;
-  const size_t steps = lines / kHeight;
+  // Two lines alone cannot keep the units busy, but a step and two lines make two steps of four.
+  const size_t steps = lines / kHeight - (kHeight == 6 && lines > 6 && lines % 6 == 2 ? 1 : 0);
   const size_t tokensPerStep = divideUp(wanted.tokens.size(), std::max<size_t>(steps, 1));
   for (size_t step = 0, token = 0; step < steps; step++) {
     for (; token < std::min((step + 1) * tokensPerStep, wanted.tokens.size()); token++) {
@@ -131,24 +134,36 @@ void hideScores(float* scores, const uint32_t* mask, uint32_t tokens) {
 
 template <class Isa>
 void weighTile(float* scores, uint32_t tokens, TileSoftmax& softmax) {
-  for (size_t member = 0; member < kTileMembers<Isa>; member += Isa::kLanes) {
-    Vec<Isa>& base = vectorAt<Isa>(&softmax.base[member]);
-    Vec<Isa> peak = base;
-    for (size_t t = 0; t < tokens; t++) {
-      peak = Isa::max(load<Isa>(scores + t * kTileMembers<Isa> + member), peak);
-    }
+  constexpr size_t kWidth = Isa::kTileWidth;
+  float* const end = scores + tokens * kTileMembers<Isa>;
+  Vec<Isa> peaks[kWidth];
+  Vec<Isa> added[kWidth] = {};
+  METALKV_UNROLL
+  for (size_t i = 0; i < kWidth; i++) peaks[i] = load<Isa>(&softmax.base[i * Isa::kLanes]);
 
-    Vec<Isa> added = {};
-    for (size_t t = 0; t < tokens; t++) {
-      Vec<Isa>& score = vectorAt<Isa>(scores + t * kTileMembers<Isa> + member);
-      score = powerOfTwo<Isa>(score - peak);
-      added += score;
+  for (const float* line = scores; line < end; line += kTileMembers<Isa>) {
+    METALKV_UNROLL
+    for (size_t i = 0; i < kWidth; i++) {
+      peaks[i] = Isa::max(load<Isa>(line + i * Isa::kLanes), peaks[i]);
     }
-    const Vec<Isa> decay = powerOfTwo<Isa>(base - peak);
-    Vec<Isa>& total = vectorAt<Isa>(&softmax.total[member]);
-    total = Isa::mulAdd(total, decay, added);
-    vectorAt<Isa>(&softmax.decay[member]) = decay;
-    base = peak;
+  }
+  for (float* line = scores; line < end; line += kTileMembers<Isa>) {
+    METALKV_UNROLL
+    for (size_t i = 0; i < kWidth; i++) {
+      Vec<Isa>& score = vectorAt<Isa>(line + i * Isa::kLanes);
+      score = powerOfTwo<Isa>(score - peaks[i]);
+      added[i] += score;
+    }
+  }
+
+  METALKV_UNROLL
+  for (size_t i = 0; i < kWidth; i++) {
+    Vec<Isa>& base = vectorAt<Isa>(&softmax.base[i * Isa::kLanes]);
+    const Vec<Isa> decay = powerOfTwo<Isa>(base - peaks[i]);
+    Vec<Isa>& total = vectorAt<Isa>(&softmax.total[i * Isa::kLanes]);
+    total = Isa::mulAdd(total, decay, added[i]);
+    vectorAt<Isa>(&softmax.decay[i * Isa::kLanes]) = decay;
+    base = peaks[i];
   }
 }
 
@@ -177,39 +192,47 @@ void addRectified(const float* scores, uint32_t tokens, const float* weights, ui
   }
 }
 
-template <class Isa>
-METALKV_INLINE void transposeSquare(const float* source, size_t sourceStride, float factor,
-                                    float* target, size_t targetStride) {
-  constexpr size_t kSize = Isa::kLanes;
-  Vec<Isa> lines[kSize];
-  METALKV_UNROLL
-  for (size_t i = 0; i < kSize; i++) lines[i] = load<Isa>(source + i * sourceStride) * factor;
+// Takes lanes from `a` and `b` in turn, from the low or the high half of each piece.
+template <class Isa, size_t kHalf, size_t... kLane>
+METALKV_INLINE Vec<Isa> zip(Vec<Isa> a, Vec<Isa> b, std::index_sequence<kLane...> /*lanes*/) {
+  return Vec<Isa>{(kLane % 2 == 0 ? a : b)[kLane / 4 * 4 + kHalf * 2 + kLane % 4 / 2]...};
+}
 
-  // Each round moves one bit of a value's line number into its lane number, and one bit back.
+// Four columns of as many lines as a vector has lanes. Each piece transposes four of the lines.
+template <class Isa>
+METALKV_INLINE void transposeColumns(const std::byte* const* lines, size_t column, float factor,
+                                     float* target, size_t targetStride) {
+  constexpr auto kLanes = std::make_index_sequence<Isa::kLanes>();
+  std::array<Vec<Isa>, 4> v;
   METALKV_UNROLL
-  for (int round = 0; round < __builtin_ctz(kSize); round++) {
-    Vec<Isa> zipped[kSize];
-    METALKV_UNROLL
-    for (size_t i = 0; i < kSize / 2; i++) Isa::zip(lines[i], lines[i + kSize / 2], &zipped[2 * i]);
-    METALKV_UNROLL
-    for (size_t i = 0; i < kSize; i++) lines[i] = zipped[i];
+  for (size_t i = 0; i < 4; i++) {
+    v[i] = reinterpret_cast<Vec<Isa>>(Isa::loadPieces(lines + i, 4, column * sizeof(float)));
   }
   METALKV_UNROLL
-  for (size_t i = 0; i < kSize; i++) store<Isa>(target + i * targetStride, lines[i]);
+  for (size_t round = 0; round < 2; round++) {
+    v = {zip<Isa, 0>(v[0], v[2], kLanes), zip<Isa, 1>(v[0], v[2], kLanes),
+         zip<Isa, 0>(v[1], v[3], kLanes), zip<Isa, 1>(v[1], v[3], kLanes)};
+  }
+  METALKV_UNROLL
+  for (size_t i = 0; i < 4; i++) store<Isa>(target + (column + i) * targetStride, v[i] * factor);
 }
 
 template <class Isa>
 void transpose(const float* source, size_t sourceStride, size_t lines, size_t columns, float factor,
                float* target, size_t targetStride) {
   const size_t wholeLines = lines / Isa::kLanes * Isa::kLanes;
-  const size_t wholeColumns = columns / Isa::kLanes * Isa::kLanes;
+  const size_t wholeColumns = columns / 4 * 4;
   for (size_t line = 0; line < wholeLines; line += Isa::kLanes) {
-    for (size_t column = 0; column < wholeColumns; column += Isa::kLanes) {
-      transposeSquare<Isa>(source + line * sourceStride + column, sourceStride, factor,
-                           target + column * targetStride + line, targetStride);
+    const std::byte* starts[Isa::kLanes];
+    METALKV_UNROLL
+    for (size_t i = 0; i < Isa::kLanes; i++) {
+      starts[i] = reinterpret_cast<const std::byte*>(source + (line + i) * sourceStride);
+    }
+    for (size_t column = 0; column < wholeColumns; column += 4) {
+      transposeColumns<Isa>(starts, column, factor, target + line, targetStride);
     }
   }
-  for (size_t line = 0; line < lines; line++) {
+  for (size_t line = wholeColumns == columns ? wholeLines : 0; line < lines; line++) {
     for (size_t column = line < wholeLines ? wholeColumns : 0; column < columns; column++) {
       target[column * targetStride + line] = source[line * sourceStride + column] * factor;
     }

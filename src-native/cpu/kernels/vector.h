@@ -75,12 +75,6 @@ METALKV_INLINE Vec<Isa> rearrange(Vec<Isa> v, std::index_sequence<kLane...> /*la
   return Vec<Isa>{v[(kLane / kRepeats) ^ kFlip]...};
 }
 
-// Each of the first floats, `kRepeats` times over. A whole vector must be readable.
-template <class Isa, size_t kRepeats>
-METALKV_INLINE Vec<Isa> loadRepeated(const float* source) {
-  return rearrange<Isa, kRepeats, 0>(load<Isa>(source), std::make_index_sequence<Isa::kLanes>());
-}
-
 enum class Fold : uint8_t { Sum, Max };
 
 // Gives each lane the sum or the maximum of all lanes that are a multiple of `kPeriod` from it.
