@@ -72,7 +72,7 @@ struct Portable {
     return decode(loadAs<uint16_t>(source), 4, scale[0], bias[0]);
   }
 
-  // A "piece" is 16 bytes of a vector. kernels/integer-band.h has the use of what follows.
+  // A "piece" is 16 bytes of a vector. Most of what follows serves kernels/digits.h.
 
   // Piece i comes from `offset` in tokens[i * stride].
   static Words loadPieces(const std::byte* const* tokens, size_t /*stride*/, size_t offset) {

@@ -3,8 +3,9 @@
 
 #include "cpu/kernels/band.h"
 #include "cpu/kernels/convert.h"
-#include "cpu/kernels/integer-band.h"
+#include "cpu/kernels/gather-codes.h"
 #include "cpu/kernels/rotate.h"
+#include "cpu/kernels/score-codes.h"
 #include "cpu/kernels/tile.h"
 
 namespace metalkv::cpu {
