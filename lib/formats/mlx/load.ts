@@ -103,7 +103,7 @@ async function readParcels(
     return parcel.strips.map((strip) => ({ parcel, tokens, strip }));
   });
   await forEachOverlapped(reads, async ({ parcel, tokens, strip }) => {
-    const bytes = strip.words ? scratch.subarray(used, (used += strip.bytes)) : tokens;
+    const bytes = strip.pieces ? scratch.subarray(used, (used += strip.bytes)) : tokens;
     await file.readInto(bytes, strip.offset);
     weave(bytes, strip, parcel, tokens);
   });
