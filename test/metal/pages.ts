@@ -2,9 +2,10 @@
 
 import { Driver, rawBytes } from '../../lib/device/driver';
 import { clip, PageShape } from '../../lib/memory/page';
+import type { Block } from '../../lib/memory/slab';
 import { range } from '../support/lists';
 
-const blockAt = (buffer, offset): any => ({ slab: { buffer }, offset });
+const blockAt = (buffer, offset) => ({ slab: { buffer }, offset }) as Block;
 
 /** `count` tokens from position 0, in pages that go round `buffers` of a rig's buffers. */
 export class Pages {
