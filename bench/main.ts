@@ -20,6 +20,7 @@ const SUITES = [
   'threads',
   'context',
   'copy',
+  'discard',
   'append',
   'batch',
   'steps',

@@ -5,19 +5,17 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 
-import { type Device, openDevice } from 'metal-kv';
+import { openDevice } from 'metal-kv';
 
 import { DEFAULT_MODEL, findModel } from '../examples/server/decoder/hub.ts';
 import { Model, type Storage } from '../examples/server/decoder/model.ts';
 import { ChatTokenizer } from '../examples/server/decoder/tokenizer.ts';
 import { argmax } from '../examples/server/sampling.ts';
-
-/** A row for each token. */
-type Matrix = Float32Array[];
+import { type Matrix, read } from './quality/read';
+import { recall, RECALL_HEADINGS } from './quality/recall';
 
 /** Model-written for this purpose, so that it is in no training set. */
 const PASSAGE = join(__dirname, '../test/fixtures/models/passage.txt');
-const CHUNK_TOKENS = 64;
 
 /** The first is the reference. Groups, and the type of their scales, are `fromConfig`'s defaults. */
 const STORAGE: Record<string, Storage> = {
@@ -26,35 +24,13 @@ const STORAGE: Record<string, Storage> = {
   q8: { dtype: 'q8' },
   'q8 keys, q4 values': { dtype: 'q8', valueDtype: 'q4' },
   q4: { dtype: 'q4' },
+  'q4, rotated': { dtype: 'q4', rotate: true },
+  'q4, 32 exact': { dtype: 'q4', exactTokens: 32 },
+  'q4, both': { dtype: 'q4', rotate: true, exactTokens: 32 },
 };
 
-const USAGE = 'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N]';
+const USAGE = 'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N] [--recall]';
 const HEADINGS = ['Cache', 'Bytes a token', 'Perplexity', 'Change', 'Top-1 agreement', 'KL (nats)'];
-
-/**
- * The log-probabilities of what follows each token. A chunk is stored before it is attended, so
- * each query sees only stored keys and values, its own included, as it does in decoding.
- */
-async function predict(device: Device, model: Model, storage: Storage, tokens: number[]) {
-  using cache = model.newCache(device, storage);
-  const predictions: Matrix = [];
-  for (let start = 0; start < tokens.length; start += CHUNK_TOKENS) {
-    const chunk = tokens.slice(start, start + CHUNK_TOKENS);
-    using workspace = model.newWorkspace(device, chunk.length);
-    using step = cache.beginStep({ lengths: [chunk.length] });
-    const pass = { step, workspace, tokens: chunk, sampled: [...chunk.keys()] };
-    predictions.push(...(await model.forward(cache, pass)).map(logSoftmax));
-    step.commit();
-  }
-  return { predictions, bytesPerToken: cache.bytesPerToken() };
-}
-
-function logSoftmax(logits: Float32Array): Float32Array {
-  const largest = logits[argmax(logits)];
-  const total = logits.reduce((sum, logit) => sum + Math.exp(logit - largest), 0);
-  const shift = largest + Math.log(total);
-  return logits.map((logit) => logit - shift);
-}
 
 /** KL(p ‖ q). Each term is r − 1 − log r, which unlike −log r rounding cannot make negative. */
 function divergence(p: Float32Array, q: Float32Array): number {
@@ -91,28 +67,32 @@ async function main(): Promise<void> {
       model: { type: 'string', default: DEFAULT_MODEL },
       text: { type: 'string', default: PASSAGE },
       tokens: { type: 'string', default: '768' },
+      recall: { type: 'boolean' },
     },
   });
   if (!/^[1-9]\d*$/.test(options.tokens)) throw new Error(USAGE);
   const text = readFileSync(options.text, 'utf8');
   const folder = await findModel(options.model);
-  const tokens = new ChatTokenizer(folder).encode(text).slice(0, Number(options.tokens) + 1);
+  const tokenizer = new ChatTokenizer(folder);
+  const tokens = tokenizer.encode(text).slice(0, Number(options.tokens) + 1);
   if (tokens.length < 3) throw new Error('It takes at least two predictions, so three tokens');
   const model = await Model.load(folder);
   using device = openDevice();
 
-  const rows = [HEADINGS];
+  const rows = [options.recall ? [...HEADINGS, ...RECALL_HEADINGS] : HEADINGS];
   let reference: Matrix | undefined;
   for (const [name, storage] of Object.entries(STORAGE)) {
     console.error(`Reading with ${name}…`);
-    const { predictions, bytesPerToken } = await predict(
-      device,
-      model,
-      storage,
-      tokens.slice(0, -1),
-    );
+    using cache = model.newCache(device, storage);
+    const predictions = await read(model, cache, tokens.slice(0, -1), 0);
     reference ??= predictions;
-    rows.push([name, String(bytesPerToken), ...compare(predictions, reference, tokens.slice(1))]);
+    cache.reset();
+    rows.push([
+      name,
+      String(cache.bytesPerToken()),
+      ...compare(predictions, reference, tokens.slice(1)),
+      ...(options.recall ? await recall(model, tokenizer, cache, tokens) : []),
+    ]);
   }
   console.log(`\n${options.model}, ${tokens.length - 1} predictions, on ${device.name}`);
   for (const row of rows) {

@@ -50,7 +50,7 @@ export class Chat {
     await Promise.allSettled(this.#pending);
   }
 
-  #promptOf({ messages }: ChatRequest): number[] {
+  #promptOf(messages: ChatRequest['messages']): number[] {
     const refusal = (why: string) => new RequestError(400, 'invalid_value', why, 'messages');
     let prompt: number[];
     try {
@@ -59,17 +59,23 @@ export class Chat {
       throw refusal(`The chat template refused: ${(error as Error).message}`);
     }
     if (prompt.length === 0) throw refusal('The messages have no tokens');
-    const { contextLength } = this.engine;
+    const { contextLength, shiftsContext } = this.engine;
     if (prompt.length < contextLength) return prompt;
+    // Earlier messages may be forgotten, but a question that is too long by itself is refused.
+    if (shiftsContext && messages.length > 1) {
+      this.#promptOf(messages.slice(-1));
+      return prompt;
+    }
     const sizes = `${prompt.length} tokens, and the model's context has ${contextLength}`;
     throw new PromptTooLongError(`The messages have ${sizes}`);
   }
 
   async #generate(request: ChatRequest, signal: AbortSignal, onText: OnText): Promise<Answer> {
     const { engine } = this;
-    const prompt = this.#promptOf(request);
+    const prompt = this.#promptOf(request.messages);
     const wanted = request.max_completion_tokens ?? request.max_tokens ?? Infinity;
-    const maxTokens = Math.min(wanted, engine.contextLength - prompt.length);
+    const room = engine.contextLength - (engine.shiftsContext ? 0 : prompt.length);
+    const maxTokens = Math.min(wanted, room);
     const choices = Array.from({ length: request.n ?? 1 }, () => ({
       stream: new TextStream((tokens) => engine.decode(tokens), request.stop ?? []),
       tokens: 0,

@@ -2,8 +2,9 @@
 // of that cache. A step mixes rows that decode, rows that check drafts, and chunks of prompts, so
 // requests come and go between any two tokens and a long prompt holds up nobody.
 
-import { MetalKVError, type PrefixCache } from 'metal-kv';
+import { type ErrorCode, MetalKVError, type PrefixCache } from 'metal-kv';
 
+import { ContextWindow } from './context-window.ts';
 import type { Cache, Model, Storage, Workspace } from './decoder/model.ts';
 import { type Job, PromptTooLongError } from './engines/engine.ts';
 import { lookUpDraft, sample } from './sampling.ts';
@@ -13,6 +14,8 @@ export interface SchedulerOptions {
   stepTokens?: number;
   /** The most tokens to guess for a row in a step. */
   draftTokens?: number;
+  /** The most tokens in a row. A chat that outgrows it forgets its middle. Default: no bound. */
+  contextTokens?: number;
   storage?: Storage;
 }
 
@@ -20,12 +23,14 @@ export interface SchedulerOptions {
 interface Sequence {
   job: Job;
   choice: number;
-  /** The prompt, and the answer so far. Its row holds a prefix of these, and never the last one. */
+  /** The prompt and the answer so far, less what it has forgotten. Its row holds a prefix of these. */
   tokens: number[];
   /** The job's other choices, until the prompt is computed and they branch off. */
   twins: Sequence[];
   /** Whether it has had a row before. */
   started: boolean;
+  /** Whether it has given a token. */
+  answered: boolean;
   done: boolean;
   settle(error?: unknown): void;
 }
@@ -41,10 +46,11 @@ interface Share {
 }
 
 export class Scheduler implements Disposable {
-  readonly totals = { steps: 0, preemptions: 0, drafted: 0, accepted: 0 };
+  readonly totals = { steps: 0, preemptions: 0, shifts: 0, drafted: 0, accepted: 0 };
   readonly #batch: Cache;
   readonly #stepTokens: number;
   readonly #draftTokens: number;
+  readonly #context: ContextWindow;
   /** In the order of the batch's rows, which is oldest first. */
   #running: Sequence[] = [];
   #waiting: Sequence[] = [];
@@ -55,23 +61,24 @@ export class Scheduler implements Disposable {
   constructor(
     private readonly model: Model,
     private readonly prefixes: PrefixCache,
-    { stepTokens = 256, draftTokens = 4, storage }: SchedulerOptions = {},
+    { stepTokens = 256, draftTokens = 4, contextTokens, storage }: SchedulerOptions = {},
   ) {
     this.#batch = model.newCache(prefixes.device, storage);
     this.#stepTokens = stepTokens;
     this.#draftTokens = draftTokens;
+    this.#context = new ContextWindow(contextTokens ?? Number.MAX_SAFE_INTEGER);
   }
 
   /** Resolves when every choice has ended. One that alone outgrows the device's memory ends there. */
   async run(job: Job): Promise<void> {
-    const { length } = job.prompt;
-    if (this.#batch.projectedBytes(length) > this.#batch.device.memory().limitBytes) {
+    const prompt = this.#context.fit(job.prompt);
+    if (this.#batch.projectedBytes(prompt.length) > this.#batch.device.memory().limitBytes) {
       throw tooLong(job);
     }
     const sequences: Sequence[] = [];
     const endings = Array.from({ length: job.choices }, (_, choice) => {
-      const state = { tokens: [...job.prompt], twins: [], started: choice > 0, done: false };
-      return new Promise((settle) => sequences.push({ job, choice, ...state, settle }));
+      const state = { tokens: [...prompt], twins: [], started: choice > 0, answered: false };
+      return new Promise((settle) => sequences.push({ job, choice, ...state, done: false, settle }));
     });
     const [first, ...twins] = sequences;
     first.twins = twins;
@@ -80,7 +87,7 @@ export class Scheduler implements Disposable {
     const error = (await Promise.all(endings)).find(Boolean);
     if (error) throw error;
     // It was done before its first token, so its prompt ran out of memory.
-    if (first.done && first.tokens.length === length) throw tooLong(job);
+    if (first.done && !first.answered) throw tooLong(job);
   }
 
   /** Jobs that are left fail. */
@@ -93,6 +100,7 @@ export class Scheduler implements Disposable {
     while (this.#running.length + this.#waiting.length > 0) {
       try {
         await this.#retire();
+        this.#shift();
         await this.#admit();
         if (this.#running.length > 0) await this.#step();
       } catch (error) {
@@ -103,6 +111,23 @@ export class Scheduler implements Disposable {
       }
     }
     this.#serving = false;
+  }
+
+  /** Rows that have filled their context drop its middle, and go on without computing anything anew. */
+  #shift(): void {
+    const { size, gap } = this.#context;
+    for (const [row, sequence] of [...this.#running.entries()].reverse()) {
+      if (sequence.tokens.length <= size) continue;
+      sequence.tokens = this.#context.fit(sequence.tokens);
+      try {
+        this.#batch.discard(gap.start, gap.end, { row, rope: this.model.rope });
+        this.totals.shifts++;
+      } catch (error) {
+        // There is no memory to copy pages that it shares, or a window has dropped what it would need.
+        if (!hasCode(error, 'ERR_OUT_OF_MEMORY', 'ERR_OUT_OF_RANGE')) throw error;
+        this.#sendBack(row);
+      }
+    }
   }
 
   /**
@@ -162,7 +187,8 @@ export class Scheduler implements Disposable {
       const samples = offsets[row] + known[row].length === tokens.length;
       // Twins branch off at the end of the prompt, so their row must not go past it.
       const mayDraft = samples && twins.length === 0;
-      const draft = mayDraft ? lookUpDraft(tokens, Math.min(this.#draftTokens, budget)) : [];
+      const most = Math.min(this.#draftTokens, budget, this.#context.size - tokens.length);
+      const draft = mayDraft ? lookUpDraft(tokens, most) : [];
       budget -= draft.length;
       return { known: known[row], draft, samples };
     });
@@ -172,7 +198,7 @@ export class Scheduler implements Disposable {
     try {
       return this.model.newWorkspace(this.#batch.device, tokens);
     } catch (error) {
-      if (error instanceof MetalKVError && error.code === 'ERR_OUT_OF_MEMORY') return undefined;
+      if (hasCode(error, 'ERR_OUT_OF_MEMORY')) return undefined;
       throw error;
     }
   }
@@ -184,9 +210,13 @@ export class Scheduler implements Disposable {
   async #preempt(): Promise<void> {
     const row = this.#running.length - 1;
     await this.#remember(row);
-    this.#waiting.unshift(...this.#running.splice(row));
-    this.#batch.selectRows([...this.#running.keys()]);
+    this.#sendBack(row);
     this.#full = true;
+  }
+
+  #sendBack(row: number): void {
+    this.#batch.selectRows([...this.#running.keys()].toSpliced(row, 1));
+    this.#waiting.unshift(...this.#running.splice(row, 1));
     this.totals.preemptions++;
   }
 
@@ -262,12 +292,17 @@ function advance(sequence: Sequence, logits: Float32Array): number {
   const { job, choice, tokens } = sequence;
   const token = sample(logits, job.temperature);
   tokens.push(token);
+  sequence.answered = true;
   sequence.done = !job.onToken(choice, token);
   return token;
 }
 
 function end(sequence: Sequence, error?: unknown): void {
   for (const each of [sequence, ...sequence.twins]) each.settle(error);
+}
+
+function hasCode(error: unknown, ...codes: ErrorCode[]): boolean {
+  return error instanceof MetalKVError && codes.includes(error.code);
 }
 
 function tooLong({ prompt }: Job): Error {

@@ -20,7 +20,7 @@ const OPTIONS = {
   'step-tokens': { type: 'string', default: '256' },
   'draft-tokens': { type: 'string', default: '4' },
   sequences: { type: 'string', default: '4' },
-  'context-tokens': { type: 'string', default: '4096' },
+  'context-tokens': { type: 'string' },
   help: { type: 'boolean' },
 } as const;
 
@@ -36,7 +36,7 @@ const ONLY_FOR: Record<string, string[] | undefined> = {
   revision: ['paged', 'transformers'],
   kv: ['paged', 'transformers'],
   sequences: ['llama'],
-  'context-tokens': ['llama'],
+  'context-tokens': ['llama', 'paged'],
 };
 
 export const USAGE = `Usage: npm run serve -- [options]
@@ -56,10 +56,11 @@ export const USAGE = `Usage: npm run serve -- [options]
 With --engine paged, which takes a model in safetensors:
   --step-tokens N   the most tokens in a forward pass (${OPTIONS['step-tokens'].default})
   --draft-tokens N  the most tokens to guess ahead in an answer; 0 for none (${OPTIONS['draft-tokens'].default})
+  --context-tokens N  the most tokens of a chat to hold; a longer one forgets its middle (the model's)
 
 With --engine llama, whose --model is a GGUF file:
   --sequences N       the most requests to answer at once (${OPTIONS.sequences.default})
-  --context-tokens N  the most tokens in each (${OPTIONS['context-tokens'].default})
+  --context-tokens N  the most tokens in each (4096)
 
 With --engine transformers, which takes a model in ONNX:
   --weights TYPE    ${WEIGHTS.join(', ')} (${OPTIONS.weights.default})`;
@@ -79,7 +80,7 @@ export function parseSettings(args: string[]) {
   if (engine === 'llama' && values.model === OPTIONS.model.default) {
     throw new Error('--engine llama needs the path of a GGUF file as its --model');
   }
-  const { kv, threads, 'device-mib': deviceMiB } = values;
+  const { kv, threads, 'device-mib': deviceMiB, 'context-tokens': context } = values;
   return {
     engine,
     model: values.model,
@@ -96,7 +97,7 @@ export function parseSettings(args: string[]) {
     stepTokens: whole('step-tokens', values['step-tokens'], 1),
     draftTokens: whole('draft-tokens', values['draft-tokens']),
     sequences: whole('sequences', values.sequences, 1),
-    contextTokens: whole('context-tokens', values['context-tokens'], 1),
+    contextTokens: context === undefined ? undefined : whole('context-tokens', context, 1),
   };
 }
 

@@ -82,6 +82,16 @@ test('a client that hangs up stops its request, and leaves only prefixes', async
   assert.equal(metrics.metal_kv_device_used_bytes, metrics.metal_kv_prefix_bytes);
 });
 
+test('a chat may outgrow the context, but one message may not', async () => {
+  const options = ['--engine', 'paged', '--model', makeModel(), '--context-tokens', '40'];
+  await using small = await new TestServer(options).start();
+  const chat = [user('a'.repeat(30)), assistant('b'.repeat(30)), user('go on')];
+  const { usage } = await small.create(chat, { max_tokens: 40 });
+  assert.deepEqual([usage.prompt_tokens, usage.completion_tokens], [65, 40]);
+  assert.equal((await small.settledMetrics()).engine_shifts_total, 2);
+  await assert.rejects(small.create([...chat, user('c'.repeat(40))]), /context has 40/);
+});
+
 test('a request that it cannot honour is refused, with the cause, a code and the field', async () => {
   for (const [messages, more, message, code, param, status = 400] of [
     [[], {}, /messages: /, 'invalid_value', 'messages'],

@@ -7,7 +7,7 @@ import { Scheduler } from '../../examples/server/scheduler.ts';
 import { openBackend } from '../support/devices';
 import { fixturePath } from '../support/fixtures';
 import { KiB, MiB } from '../support/values';
-import { decodeAlone, scratchFolder, testBackends } from './support';
+import { decodeAlone, forward, scratchFolder, testBackends } from './support';
 
 const SMALL_DEVICE = { memoryLimit: 128 * KiB };
 
@@ -21,10 +21,10 @@ async function serve(device, { type = 'qwen3', store = undefined, ...options } =
   const prefixes = new PrefixCache(device, { maxBytes: MiB, namespace: type, store });
   const scheduler = new Scheduler(model, prefixes, { stepTokens: 32, draftTokens: 0, ...options });
   const lengths = [];
-  const forward = model.forward.bind(model);
+  const ownForward = model.forward.bind(model);
   model.forward = (cache, pass) => {
     if (cache.device === device) lengths.push(pass.tokens.length);
-    return forward(cache, pass);
+    return ownForward(cache, pass);
   };
 
   async function ask(prompt, count, { choices = 1, watch = () => {}, ...more } = {}) {
@@ -57,6 +57,7 @@ async function serve(device, { type = 'qwen3', store = undefined, ...options } =
   }
 
   return {
+    model,
     totals: scheduler.totals,
     lengths,
     ask,
@@ -197,3 +198,31 @@ testBackends(
   },
   SMALL_DEVICE,
 );
+
+/** The answer of a plain loop that keeps 4 of 32 tokens and drops the next 14 whenever it is full. */
+async function shiftingAlone(model, prompt, count) {
+  using device = openBackend('cpu');
+  using cache = model.newCache(device);
+  const tokens = [];
+  for (let input = prompt; tokens.length < count; input = tokens.slice(-1)) {
+    if (cache.offset === 32) cache.discard(4, 18, { rope: model.rope });
+    const [logits] = await forward(model, cache, [input], [input.length - 1]);
+    tokens.push(logits.indexOf(Math.max(...logits)));
+  }
+  return tokens;
+}
+
+for (const type of ['qwen3', 'mistral']) {
+  testBackends(`chats that outgrow their context forget its middle, on ${type}`, async (device) => {
+    await using server = await serve(device, { type, contextTokens: 32, draftTokens: 4 });
+    const prompts = [promptOf(1, 20), promptOf(2, 32), promptOf(3, 50)];
+    const results = await Promise.all(prompts.map((prompt) => server.ask(prompt, 30)));
+    assert.deepEqual([server.totals.shifts, server.totals.preemptions], [7, 0]);
+    const fitting = prompts.with(2, prompts[2].toSpliced(4, 28));
+    for (const [i, { tokens }] of results.entries()) {
+      assert.deepEqual(tokens, await shiftingAlone(server.model, fitting[i], 30));
+    }
+    // The next turn of the long chat shares what is left of this one's prompt.
+    assert.equal((await server.ask([...prompts[2], 1, 2, 3], 1)).reused >= 22, true);
+  });
+}

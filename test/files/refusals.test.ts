@@ -83,8 +83,8 @@ describe('loadCache', () => {
 
   test('refuses a newer version, a newer kind of layer, and other types of file', async () => {
     const file = await sample();
-    const newer = resealed(file, (_, { metadata }) => (metadata['metal-kv.version'] = '2'));
-    await expectRefused(newer, 'ERR_UNSUPPORTED', /version 2.*newer metal-kv$/);
+    const newer = resealed(file, (_, { metadata }) => (metadata['metal-kv.version'] = '3'));
+    await expectRefused(newer, 'ERR_UNSUPPORTED', /version 3.*newer metal-kv$/);
     const unknown = resealed(file, ({ layers }) => (layers[1].kind = 'constructor'));
     await expectRefused(unknown, 'ERR_UNSUPPORTED', /kind 'constructor'/);
     await expectRefused(Buffer.from('GGUF and much more'), 'ERR_CORRUPT', /not a safetensors file/);

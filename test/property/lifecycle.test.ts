@@ -113,6 +113,6 @@ describeBackends('random operations agree with a naive model', (open, backend) =
         throw error;
       }
     });
-    fc.assert(property, propertyRuns(15 * scale));
+    fc.assert(property, propertyRuns(25 * scale));
   });
 });

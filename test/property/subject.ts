@@ -171,8 +171,8 @@ export class Subject {
         range(0, queries).map((query) => {
           if (query < real[r][0] || query >= real[r][1]) return null;
           const position = length - (real[r][1] - query);
-          const seen = twin.seenBy(position, position);
-          return sightAt(r, position, ([at]) => seen.includes(at));
+          const seen = new Set(twin.seenBy(position, position));
+          return sightAt(r, position, ([at]) => seen.has(at));
         }),
       );
       const flags = sights.map((row, r) =>
@@ -210,11 +210,10 @@ export class Subject {
   expectMask(layer, seen, queries) {
     const { data, shape } = layer.makeMask(queries);
     const lines = chunks(data, shape[2]);
-    seen.flat().forEach((visible, i) => {
-      const line = lines[i].join('');
-      if (visible) expect(line).toBe(visible.map(Number).join('').padStart(shape[2], '0'));
-      else expect(line.replaceAll('0', '')).toBe('1');
-    });
+    const wanted = seen.flat().map((flags) => flags?.map(Number).join('').padStart(shape[2], '0'));
+    // A padding query sees one column, whichever it is.
+    const actual = lines.map((line, i) => (wanted[i] ? line : line.filter(Boolean)).join(''));
+    expect(actual).toEqual(wanted.map((line) => line ?? '1'));
   }
 
   /** Attends random queries. `seen` has the sight of each, by row; null for padding. */

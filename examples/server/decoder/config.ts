@@ -3,17 +3,12 @@ import { join } from 'node:path';
 
 const MODEL_TYPES = ['llama', 'mistral', 'qwen2', 'qwen3'];
 
-interface Rope {
+interface RopeSettings {
   rope_type?: string;
   type?: string;
-  rope_theta?: number;
-  factor: number;
-  low_freq_factor: number;
-  high_freq_factor: number;
-  original_max_position_embeddings: number;
 }
 
-/** What the decoder reads of a config.json. The cache reads its own part, in `fromConfig`. */
+/** What the decoder reads of a config.json. `fromConfig` and `ropeFromConfig` read the rest. */
 export interface Config {
   model_type: string;
   hidden_size: number;
@@ -23,9 +18,8 @@ export interface Config {
   max_position_embeddings: number;
   hidden_act?: string;
   rms_norm_eps?: number;
-  rope_theta?: number;
-  rope_parameters?: Rope;
-  rope_scaling?: Rope | null;
+  rope_parameters?: RopeSettings;
+  rope_scaling?: RopeSettings | null;
   quantization?: unknown;
   quantization_config?: unknown;
   eos_token_id?: number | number[];
@@ -49,7 +43,8 @@ export function readConfig(folder: string): Config {
   };
   allow('model_type', config.model_type, MODEL_TYPES);
   allow('hidden_act', config.hidden_act ?? 'silu', ['silu']);
-  allow('RoPE', ropeOf(config).type, ['default', 'llama3']);
+  const rope = config.rope_parameters ?? config.rope_scaling;
+  allow('RoPE', rope?.rope_type ?? rope?.type ?? 'default', ['default', 'llama3']);
   if (config.quantization || config.quantization_config) {
     throw new Error("The model's weights are quantized; this example runs F32, F16 and BF16");
   }
@@ -61,24 +56,4 @@ export function readStopTokens(folder: string): Set<number> {
   const files = ['config.json', 'generation_config.json'];
   const present = files.filter((file) => existsSync(join(folder, file)));
   return new Set(present.flatMap((file) => readJson<Config>(folder, file).eos_token_id ?? []));
-}
-
-/** For each pair of a head's values, the angle by which one position turns it. */
-export function ropeFrequencies(config: Config, headDim: number): number[] {
-  const { rope, type } = ropeOf(config);
-  const theta = rope?.rope_theta ?? config.rope_theta ?? 10_000;
-  return Array.from({ length: headDim / 2 }, (_, pair) => {
-    const frequency = theta ** ((-2 * pair) / headDim);
-    if (!rope || type !== 'llama3') return frequency;
-    // Llama 3 slows the pairs that turn rarely within the context that it was trained on.
-    const turns = (rope.original_max_position_embeddings * frequency) / (2 * Math.PI);
-    const ramp = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor);
-    const kept = Math.min(Math.max(ramp, 0), 1);
-    return frequency * (kept + (1 - kept) / rope.factor);
-  });
-}
-
-function ropeOf(config: Config) {
-  const rope = config.rope_parameters ?? config.rope_scaling;
-  return { rope, type: rope?.rope_type ?? rope?.type ?? 'default' };
 }

@@ -7,12 +7,14 @@ import {
   type FromConfigOptions,
   type KVCache,
   ModelCache,
+  type Rope,
+  ropeFromConfig,
   type Step,
   type Tensor,
 } from 'metal-kv';
 import { Tensor as HostTensor, type InferenceSession } from 'onnxruntime-node';
 
-import { type Config, readConfig, readStopTokens, ropeFrequencies } from './config.ts';
+import { type Config, readConfig, readStopTokens } from './config.ts';
 import { readWeights } from './safetensors.ts';
 import { Stage } from './stages.ts';
 
@@ -42,6 +44,8 @@ export class Model {
   private constructor(
     private readonly config: Config,
     private readonly headDim: number,
+    /** The same in every layer of these model types. */
+    readonly rope: Rope,
     private readonly stages: InferenceSession[],
     readonly stopTokens: Set<number>,
   ) {}
@@ -54,7 +58,7 @@ export class Model {
     for (let layer = 0; layer <= config.num_hidden_layers; layer++) {
       stages.push(await new Stage(config, weights, headDim).compile(layer, threads));
     }
-    return new Model(config, headDim, stages, readStopTokens(folder));
+    return new Model(config, headDim, ropeFromConfig(config) as Rope, stages, readStopTokens(folder));
   }
 
   get contextLength(): number {
@@ -100,7 +104,7 @@ export class Model {
       const outputs = await this.stages[index].run({ ...inputs, ...angles });
       layer.append(floats(outputs.keys), floats(outputs.values));
       queries.write(floats(outputs.queries));
-      await layer.attend(queries, { out: attended }).read(onHost);
+      await layer.attend(queries, { out: attended, rope: this.rope }).read(onHost);
       inputs = { hidden: outputs.residual, attended: attention };
     }
 
@@ -113,7 +117,7 @@ export class Model {
 
   /** RoPE's cosines and sines, for each position and each pair of a head's values. */
   #angles(positions: Int32Array) {
-    const frequencies = ropeFrequencies(this.config, this.headDim);
+    const frequencies = Array.from(this.rope.frequencies);
     const angles = [...positions].flatMap((position) => frequencies.map((f) => position * f));
     const shape = [positions.length, 1, frequencies.length];
     return {

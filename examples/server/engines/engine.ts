@@ -21,6 +21,8 @@ export interface Job {
 export interface Engine extends AsyncDisposable {
   /** The most tokens in a prompt and its answer together. */
   contextLength: number;
+  /** Whether a chat may be longer all the same, because the engine forgets its middle. */
+  shiftsContext?: boolean;
   /** The tokens after which the assistant speaks. */
   prompt(messages: Message[]): number[];
   /** Leaves text as the tokens have it, so that the next turn's prompt has the same tokens. */

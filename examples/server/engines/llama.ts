@@ -18,7 +18,7 @@ export async function openEngine(settings: Settings, prefixes: PrefixCache): Pro
   install();
   const { getLlama, resolveChatWrapper } = (await importNodeLlamaCpp()) as typeof NodeLlamaCpp;
 
-  const { sequences, contextTokens, threads } = settings;
+  const { sequences, contextTokens = 4096, threads } = settings;
   const llama = await getLlama({ build: 'never', maxThreads: threads });
   const model = await llama.loadModel({ modelPath: settings.model });
   const context = await model.createContext({ sequences, contextSize: { max: contextTokens } });

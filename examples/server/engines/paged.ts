@@ -14,11 +14,15 @@ export async function openEngine(settings: Settings, prefixes: PrefixCache): Pro
   const folder = await findModel(settings.model, settings.revision);
   const tokenizer = new ChatTokenizer(folder);
   const model = await Model.load(folder, settings.threads);
-  const storage = { dtype: kv };
+  const contextTokens = Math.min(settings.contextTokens ?? Infinity, model.contextLength);
+  // What rotation and exact tokens add is small, and without them q4 is far less accurate.
+  const storage = { dtype: kv, ...(kv === 'q4' && { rotate: true, exactTokens: 32 }) };
   await model.warmUp(prefixes.device, storage);
-  const scheduler = new Scheduler(model, prefixes, { stepTokens, draftTokens, storage });
+  const options = { stepTokens, draftTokens, contextTokens, storage };
+  const scheduler = new Scheduler(model, prefixes, options);
   return {
-    contextLength: model.contextLength,
+    contextLength: contextTokens,
+    shiftsContext: true,
     prompt: (messages) => tokenizer.prompt(messages),
     decode: (tokens) => tokenizer.decode(tokens),
     endsAnswer: (token) => model.stopTokens.has(token),
