@@ -41,6 +41,43 @@ const filesIn = (directory) =>
     .filter((name) => name.endsWith('.metal-kv'))
     .map((name) => [name, readFileSync(join(directory, name), 'hex')]);
 
+const Q4 = { kind: 'kv', kvHeads: 1, headDim: 32, dtype: 'q4', groupSize: 32 };
+const PLAN_2 = [
+  { ...Q4, rotate: true, exactTokens: 3, rewindSlack: 1 },
+  { kind: 'kv', kvHeads: 1, headDim: 2, chunkSize: 4 },
+];
+
+function shiftedOn(device) {
+  const batch = build(device, PLAN_2);
+  prefill(batch, run(0, 14));
+  batch.selectRows([0, 0]);
+  batch.discard(2, 6, { row: 1, rope: { frequencies: [0.5] } });
+  return batch;
+}
+
+describeBackends('version 2', (open) => {
+  const serverOn = (directory) =>
+    restarting(open(), PLAN_2, new DiskStore({ directory, maxBytes: 2 ** 20 }), 'golden');
+
+  test('of the cache file is read, and written again with its marks', async () => {
+    const device = open();
+    using loaded = (await loadCache(device, golden('cache-v2.safetensors'))).cache;
+    using expected = shiftedOn(device);
+    expect(observe(loaded)).toEqual(observe(expected));
+    for (const cache of [loaded, expected]) {
+      const bytes = await bytesOf(cache);
+      expect(bytes.toString('latin1')).toBe(readFileSync(golden('cache-v2.safetensors'), 'latin1'));
+    }
+  });
+
+  test('of the store is read and written with exact tokens', async () => {
+    await serverOn(scratch()).insert(run(0, 10));
+    expect(filesIn(scratch())).toEqual(filesIn(golden('store-v2-exact')));
+    const restored = await serverOn(scratch()).restore(run(0, 12));
+    expect(restored).toMatchObject({ reused: 10, damaged: 0 });
+  });
+});
+
 describeBackends('version 1', (open) => {
   const serverOn = (directory) =>
     restarting(open(), PLAN, new DiskStore({ directory, maxBytes: 2 ** 20 }), 'golden');
