@@ -1,30 +1,57 @@
-// The chart of docs/performance.md: the `decode` suite as bars, in a group for each storage type.
+// The charts of docs/performance.md: some rows of a suite as bars, in a group for each kind of work.
 
 import type { MeasuredRow, Row } from '../harness';
 import { PEERS } from '../support/peers';
-import { digits, formatValue } from './format';
+import { formatValue } from './format';
 
 const WIDTH = 760;
-const BARS_LEFT = 180;
-const LONGEST_BAR = 420;
-const BARS_TOP = 76;
+const BARS_LEFT = 190;
+const LONGEST_BAR = 460;
+const BARS_TOP = 70;
 const LINE = 19;
-const GROUP_GAP = 14;
+const GROUP_GAP = 10;
 const COLORS = { ours: '#0b62d6', peer: '#9aa4b1', text: '#1f2328', faint: '#59636e' };
+
+export interface Chart {
+  suite: string;
+  title: string;
+  shows: (row: MeasuredRow) => boolean;
+}
+
+export const CHARTS: Chart[] = [
+  {
+    suite: 'node-llama-cpp',
+    title: 'node-llama-cpp: the first token after a known system prompt',
+    shows: ({ kind }) => kind === 'speed',
+  },
+  {
+    suite: 'serve',
+    title: 'Many chats at once: output',
+    shows: ({ unit }) => unit === 'token/s',
+  },
+  {
+    suite: 'decode',
+    title: 'Decode attention over 4,096 tokens: one layer',
+    shows: ({ reference }) => PEERS.some((peer) => reference.name.startsWith(peer)),
+  },
+];
 
 interface Bar {
   name: string;
-  seconds: number;
+  speed: number;
+  label: string;
 }
 
-/** For each kind of work, our bar and then the peers'. */
-function groupBars(rows: Row[]): Map<string, Bar[]> {
-  const isBesidePeer = (row: Row): row is MeasuredRow =>
-    row.kind === 'speed' && PEERS.some((peer) => row.reference.name.startsWith(peer));
+function barOf(name: string, value: number, { unit }: MeasuredRow): Bar {
+  return { name, speed: unit === 's' ? 1 / value : value, label: formatValue(value, unit) };
+}
+
+/** For each kind of work, our bar and then the others'. */
+function groupBars(rows: MeasuredRow[]): Map<string, Bar[]> {
   const groups = new Map<string, Bar[]>();
-  for (const { work, ours, reference } of rows.filter(isBesidePeer)) {
-    const bars = groups.get(work) ?? [{ name: 'metal-kv', seconds: ours }];
-    groups.set(work, [...bars, { name: reference.name, seconds: reference.value }]);
+  for (const row of rows) {
+    const bars = groups.get(row.work) ?? [barOf('metal-kv', row.ours, row)];
+    groups.set(row.work, [...bars, barOf(row.reference.name, row.reference.value, row)]);
   }
   return groups;
 }
@@ -35,27 +62,22 @@ function text(x: number, y: number, content: string, attributes = ''): string {
 }
 
 /** Bars show speed, not time, so that a very slow peer does not flatten all the others. */
-export function drawChart(rows: Row[], machine: string): string {
-  const groups = groupBars(rows);
-  const leastSeconds = Math.min(...[...groups.values()].flat().map((bar) => bar.seconds));
+export function drawChart(chart: Chart, rows: Row[], machine: string): string {
+  const groups = groupBars(rows.filter((row) => row.kind !== 'skipped').filter(chart.shows));
+  const fastest = Math.max(...[...groups.values()].flat().map((bar) => bar.speed));
   const faint = `fill="${COLORS.faint}"`;
   const shapes = [
-    text(
-      20,
-      30,
-      'Decode attention over 4,096 tokens: layers a second',
-      'font-size="17" font-weight="600"',
-    ),
+    text(20, 30, chart.title, 'font-size="17" font-weight="600"'),
     text(20, 51, `Longer is faster. ${machine}.`, faint),
   ];
   let top = BARS_TOP;
   for (const [work, bars] of groups) {
-    shapes.push(text(20, top + 12, work, 'font-size="15" font-weight="600"'));
-    for (const [index, { name, seconds }] of bars.entries()) {
-      const length = Math.max((LONGEST_BAR * leastSeconds) / seconds, 1);
+    shapes.push(text(20, top + 12, work.replaceAll('`', ''), 'font-weight="600"'));
+    top += LINE;
+    for (const [index, { name, speed, label }] of bars.entries()) {
+      const length = Math.max((LONGEST_BAR * speed) / fastest, 1);
       const [color, style] =
         index === 0 ? [COLORS.ours, 'font-weight="600"'] : [COLORS.peer, faint];
-      const label = `${digits(1 / seconds)} (${formatValue(seconds, 's')} each)`;
       shapes.push(
         text(BARS_LEFT - 8, top + 12, name, `text-anchor="end" ${style}`),
         `<rect x="${BARS_LEFT}" y="${top}" width="${length.toFixed(1)}" height="15" fill="${color}"/>`,

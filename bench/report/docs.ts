@@ -5,12 +5,11 @@ import { join } from 'node:path';
 
 import type { SuiteResult } from '../harness';
 import { ROOT } from '../support/helper';
-import { drawChart } from './chart';
+import { CHARTS, drawChart } from './chart';
 import { formatTable } from './format';
 import { formatMachine, type Machine } from './machine';
 
 const PAGE = join(ROOT, 'docs/performance.md');
-const CHART = join(ROOT, 'docs/performance.svg');
 
 function marked(name: string, text: string): string {
   return `<!-- begin ${name} -->\n\n${text}\n\n<!-- end ${name} -->`;
@@ -54,7 +53,10 @@ export function writeDocs(machine: Machine, results: SuiteResult[], order: strin
   if (results.some((result) => result.failed)) checkSameMachine(machine);
   const page = replacePart(readFileSync(PAGE, 'utf8'), 'machine', formatMachine(machine));
   writeFileSync(PAGE, withResults(page, results, order));
-  const decode = results.find(({ name, failed }) => name === 'decode' && !failed);
-  if (decode)
-    writeFileSync(CHART, drawChart(decode.rows, `${machine.Device} on ${machine.Machine}`));
+  for (const chart of CHARTS) {
+    const result = results.find(({ name, failed }) => name === chart.suite && !failed);
+    if (!result) continue;
+    const svg = drawChart(chart, result.rows, `${machine.Device} on ${machine.Machine}`);
+    writeFileSync(join(ROOT, `docs/charts/${chart.suite}.svg`), svg);
+  }
 }
