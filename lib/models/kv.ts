@@ -176,7 +176,7 @@ function exactSpecOf(spec: LayerSpec, options: KVGeometry): LayerSpec | undefine
     ({ name, dtype, heads, dim }) =>
       new Plane(`exact_${name}`, isQuantized(dtype) ? scaleDtype : dtype, heads, dim),
   );
-  const retention = new ExactRetention(Math.min(exactTokens, spec.retention.window), rewindSlack);
+  const retention = new ExactRetention(spec.retention, exactTokens, rewindSlack);
   return { ...spec, signature: 'exact', planes, retention, contiguous: false };
 }
 

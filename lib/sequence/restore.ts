@@ -1,8 +1,10 @@
 // Puts images back into layers.
 
+import type { Range } from '../memory/page';
 import { Transaction } from '../memory/transaction';
 import { chainRanges, type Image } from './image';
 import type { Layer } from './layer';
+import { ExactRetention, type Retention } from './retention';
 import { rangesOf, type Row, type RowRange } from './row';
 
 interface Contents {
@@ -20,7 +22,7 @@ function windowAt(
   const part = image.layers[index];
   const { retention } = part.spec;
   const saved = part.rows.at(0);
-  if (!saved) return retention.needsCheckpoints ? null : { ranges: [], oldest: target };
+  if (!saved) return null;
   if (part.canResume(target)) {
     const oldest = retention.oldestAfterRewind(saved, target);
     return { ranges: rangesOf(saved, retention.sinksAnd(oldest, target)), oldest };
@@ -37,6 +39,21 @@ function windowAt(
   return { ranges: ranges.filter(({ start, end }) => start < end), oldest };
 }
 
+/** The exact copies that lead up to `target` with no gap: the row's before `kept`, then the saved. */
+function copiesAt(
+  saved: Row | undefined,
+  row: Row | undefined,
+  { start: kept, end: target }: Range,
+  retention: Retention,
+): Contents {
+  if (!saved || saved.oldest >= target) return { ranges: [], oldest: target };
+  const start = Math.max(saved.oldest, kept);
+  const ranges = [{ row: saved, start, end: target }];
+  const oldest = Math.max(row?.oldest ?? start, retention.oldestAt(target));
+  if (!row || start > kept || oldest >= kept) return { ranges, oldest: start };
+  return { ranges: [{ row, start: oldest, end: kept }, ...ranges], oldest };
+}
+
 function contentsAt(
   layer: Layer,
   chain: readonly Image[],
@@ -45,8 +62,14 @@ function contentsAt(
 ): Contents | null {
   const row = layer.rows.at(0);
   const last = chain[chain.length - 1];
-  if (last.layers[index].isCheckpoint) return windowAt(last, index, row, target);
   const { start } = chain[0];
+  const { retention } = layer.spec;
+  if (retention instanceof ExactRetention) {
+    // Copies come from where their originals do, and a window comes whole from the image.
+    const taken = { start: retention.original.forgets ? 0 : start, end: target };
+    return copiesAt(last.layers[index].rows.at(0), row, taken, retention);
+  }
+  if (last.layers[index].isCheckpoint) return windowAt(last, index, row, target);
   if (start > (row?.length ?? 0)) return null;
   const kept = row && start > 0 ? [{ row, start: 0, end: start }] : [];
   return { ranges: [...kept, ...chainRanges(chain, index, start, target)], oldest: 0 };

@@ -206,8 +206,13 @@ export class RingRetention extends WindowRetention {
 export class ExactRetention extends Retention {
   readonly kind = 'exact';
 
-  constructor(tokens: number, slack: number) {
-    super(tokens, 0, slack);
+  constructor(
+    /** That of the layer whose tokens it copies. */
+    readonly original: Retention,
+    tokens: number,
+    slack: number,
+  ) {
+    super(Math.min(tokens, original.window), 0, slack);
   }
 
   override get needsCheckpoints(): boolean {

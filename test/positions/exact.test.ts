@@ -102,6 +102,14 @@ describeBackends('exact tokens', (open) => {
     for (const part of parts) part.dispose();
   });
 
+  test("are the row's own before the start of a snapshot", () => {
+    using subject = filled(open(), EXACT, 100);
+    using other = filled(subject.cache.device, EXACT, 97, 2);
+    using snapshot = subject.cache.snapshot(97);
+    other.cache.restore(snapshot);
+    expect(exactIn(other.cache, [...other.keys, ...subject.keys.slice(97)])).toEqual(range(92, 100));
+  });
+
   test('go through files, as far as each row has them', async () => {
     const device = open();
     using model = build(device, [

@@ -137,6 +137,8 @@ export function step({ dice, device }, subject) {
     : range(0, subject.schedule ? 1 : dice.int(1, 3)).fill(0);
   const mayBranch = !twins.some((twin) => twin.recurrent);
   const rows = lengths.map(() => drawRow(dice, mayBranch));
+  // Recurrent state alone has no bound, and the other operations count on one.
+  if (twins.every((twin) => twin.recurrent) && passesBound(twins, lengths, rows)) return;
   const options = {
     lengths: rows.map(({ count }) => count),
     parents: rows.map(({ parents }) => parents),
