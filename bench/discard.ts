@@ -34,7 +34,10 @@ const CASES: Case[] = [
 
 async function measure(device: Device, limits: Limits, each: Case): Promise<Row> {
   const { work, tokens, options, isShared, target } = each;
-  const layers = Array.from({ length: LAYERS }, () => new KVCache(device, { ...HEADS, ...options }));
+  const layers = Array.from(
+    { length: LAYERS },
+    () => new KVCache(device, { ...HEADS, ...options }),
+  );
   using model = new ModelCache(layers);
   using half = randomTensor(device, [1, tokens / 2, HEADS.kvHeads, HEADS.headDim]);
   // One token less than half, so that every token moves to another slot of its page.
@@ -51,7 +54,13 @@ async function measure(device: Device, limits: Limits, each: Case): Promise<Row>
   const moved = (tokens / 2 - KEPT + 1) * model.bytesPerToken();
   const times = await sample({ discard, memcpy: limits.memcpy(moved) }, { rounds: 7 });
   const reference = { name: 'memcpy', value: times.memcpy };
-  return costRow({ work, unit: 's', ours: times.discard, reference, target: cpuTarget(device, target) });
+  return costRow({
+    work,
+    unit: 's',
+    ours: times.discard,
+    reference,
+    target: cpuTarget(device, target),
+  });
 }
 
 export const suite: Suite = {

@@ -29,7 +29,8 @@ const STORAGE: Record<string, Storage> = {
   'q4, both': { dtype: 'q4', rotate: true, exactTokens: 32 },
 };
 
-const USAGE = 'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N] [--recall]';
+const USAGE =
+  'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N] [--recall]';
 const HEADINGS = ['Cache', 'Bytes a token', 'Perplexity', 'Change', 'Top-1 agreement', 'KL (nats)'];
 
 /** KL(p ‖ q). Each term is r − 1 − log r, which unlike −log r rounding cannot make negative. */

@@ -12,7 +12,12 @@ const CHUNK_TOKENS = 64;
  * The log-probabilities of what follows each token from index `from` on. A chunk is stored before it
  * is attended, so each query sees only stored keys and values, its own included, as in decoding.
  */
-export async function read(model: Model, cache: Cache, tokens: number[], from: number): Promise<Matrix> {
+export async function read(
+  model: Model,
+  cache: Cache,
+  tokens: number[],
+  from: number,
+): Promise<Matrix> {
   const predictions: Matrix = [];
   for (let start = 0; start < tokens.length; start += CHUNK_TOKENS) {
     const chunk = tokens.slice(start, start + CHUNK_TOKENS);

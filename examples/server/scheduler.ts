@@ -78,7 +78,9 @@ export class Scheduler implements Disposable {
     const sequences: Sequence[] = [];
     const endings = Array.from({ length: job.choices }, (_, choice) => {
       const state = { tokens: [...prompt], twins: [], started: choice > 0, answered: false };
-      return new Promise((settle) => sequences.push({ job, choice, ...state, done: false, settle }));
+      return new Promise((settle) =>
+        sequences.push({ job, choice, ...state, done: false, settle }),
+      );
     });
     const [first, ...twins] = sequences;
     first.twins = twins;

@@ -1,7 +1,7 @@
 import type { FloatType } from '../device/dtype';
 import * as check from '../util/check';
 import { expected, show } from '../util/errors';
-import { familyOf, WRAPPERS } from './families';
+import { familyOf, WRAPPERS } from './families/index';
 import type { Bidirectional, DecoderLayer, Family, LayerType } from './families/family';
 import {
   find,

@@ -107,7 +107,9 @@ describeBackends('exact tokens', (open) => {
     using other = filled(subject.cache.device, EXACT, 97, 2);
     using snapshot = subject.cache.snapshot(97);
     other.cache.restore(snapshot);
-    expect(exactIn(other.cache, [...other.keys, ...subject.keys.slice(97)])).toEqual(range(92, 100));
+    expect(exactIn(other.cache, [...other.keys, ...subject.keys.slice(97)])).toEqual(
+      range(92, 100),
+    );
   });
 
   test('go through files, as far as each row has them', async () => {

@@ -58,7 +58,13 @@ export class Model {
     for (let layer = 0; layer <= config.num_hidden_layers; layer++) {
       stages.push(await new Stage(config, weights, headDim).compile(layer, threads));
     }
-    return new Model(config, headDim, ropeFromConfig(config) as Rope, stages, readStopTokens(folder));
+    return new Model(
+      config,
+      headDim,
+      ropeFromConfig(config) as Rope,
+      stages,
+      readStopTokens(folder),
+    );
   }
 
   get contextLength(): number {
