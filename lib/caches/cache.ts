@@ -42,8 +42,9 @@ export interface PrefillOptions<List extends ArrayLike<number> = readonly number
 /** The options of `Cache.discard`. */
 export interface DiscardOptions {
   /**
-   * How RoPE has turned the keys, or `null` if it has not. A model also takes a list, with an entry
-   * for each of its layers. `ropeFromConfig` gives it for a model's `config.json`.
+   * How RoPE has turned the keys, or `null` if it has not. `ropeFromConfig` gives it for a model's
+   * `config.json`. A model also takes a list, with an entry for each layer of the decoder, or for
+   * each of its `layers`.
    */
   rope: RopeOption;
   /** The one row to shift. Default: every row. */

@@ -1,5 +1,5 @@
 import { contextOf, type Device } from '../device/device';
-import { LIFETIME, Lifetime } from '../device/handle';
+import { LIFETIME, Lifetime, SUMMARY } from '../device/handle';
 import { Decoder } from '../models/decoder';
 import type { Bidirectional } from '../models/families/family';
 import {
@@ -28,14 +28,19 @@ export const MODEL_OPTIONS = Symbol('model options');
 const owned = new WeakSet<Cache>();
 
 /**
- * The caches of all of a model's layers under one lifecycle, in which each call changes every layer
- * or none. Append to and attend each of `layers` yourself. It owns them, and can be a layer itself.
+ * The caches of all of a model's layers, as one cache. Each call changes every layer or none.
+ * Append to and attend each of `layers` yourself. It owns them, and can be a layer of another
+ * model.
+ *
+ * In the middle of a forward pass its layers stand at different offsets. It can then only be
+ * emptied, rewound, or taken back to where its step, prefill or round began.
  *
  * @example
  * ```ts
- * using model = new ModelCache([new KVCache(device, full), new KVCache(device, sliding)]);
+ * const sliding = new KVCache(device, { kvHeads: 2, headDim: 64, window: 512 });
+ * using model = new ModelCache([cache.makeEmptyBatch(), sliding]);
  * for (const layer of model.layers) layer.append(keys, values);
- * using branch = model.fork();
+ * console.log(model); // ModelCache { layers: 2, batchSize: 1, offset: 1 }
  * ```
  */
 export class ModelCache<Layer extends Cache = Cache> extends Cache {
@@ -86,17 +91,26 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     return this.#options;
   }
 
+  /** @internal */
+  override get [SUMMARY](): object {
+    return { layers: this.layers.length, ...super[SUMMARY] };
+  }
+
   /**
    * The cache of the model that a Hugging Face `config.json` describes, in the model's own dtype.
    * `config` is the parsed object, or the file's text or bytes. A family or a feature that is not
    * understood is `ERR_UNSUPPORTED`, with its name.
    *
-   * A decoder layer with two caches, as in Falcon-H1, is a nested `ModelCache`. For such a family,
-   * give the result the wider type `ModelCache<AnyCache>`.
+   * Test a layer's `kind` to narrow its type. Some families also have a `HiddenCache`, or a nested
+   * `ModelCache` for a layer with two caches, as in Falcon-H1. To handle every family, declare the
+   * result as a `ModelCache<AnyCache>`.
    *
    * @example
    * ```ts
-   * using model = ModelCache.fromConfig(device, await readFile('config.json'), { dtype: 'q8' });
+   * const config = { model_type: 'llama', num_hidden_layers: 4, num_key_value_heads: 8 };
+   * using model = ModelCache.fromConfig(device, config, { dtype: 'q8' });
+   * const [first] = model.layers;
+   * if (first.kind === 'kv') console.log(first.kvHeads, first.headDim); // 8 128
    * ```
    */
   static fromConfig(
@@ -113,15 +127,14 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
   }
 
   /**
-   * The cache that layer `layer` of the decoder uses, or `null` if it has none. Where layers share keys
-   * and values they get the same cache: the first of them appends, and the others only attend. A layer
-   * with two caches gets a `ModelCache` of both.
+   * The cache that layer `layer` of the decoder uses, or `null` if it has none. Where layers share
+   * keys and values they get the same cache: the first of them appends, and the others only attend.
+   * A layer with two caches gets a `ModelCache` of both.
    *
    * @example
    * ```ts
-   * const cache = model.layerOf(i);
-   * if (model.decoderLayers.indexOf(model.decoderLayers[i]) === i) cache.append(keys, values);
-   * using output = cache.attend(queries);
+   * using model = new ModelCache([cache], { decoderLayers: [0, null, 0] });
+   * console.log(model.layerOf(1), model.layerOf(2) === cache); // null true
    * ```
    */
   layerOf(layer: number): Layer | null {

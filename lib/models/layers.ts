@@ -26,23 +26,23 @@ import type { Settings } from './settings';
 /** How `ModelCache.fromConfig` stores a model's attention layers. Recurrent state is not affected. */
 export interface FromConfigOptions {
   /** How keys, or latents, are stored. Default: the model's own type, or f32 if it names none. */
-  dtype?: StorageType;
+  dtype?: StorageType | undefined;
   /** How values are stored. Default: `dtype`. */
-  valueDtype?: StorageType;
+  valueDtype?: StorageType | undefined;
   /** For q8 and q4. Default 64, or 32 where 64 does not divide the head size. */
-  groupSize?: number;
+  groupSize?: number | undefined;
   /** How the scales and biases of q8 and q4 are stored. Default: the model's own type. */
-  scaleDtype?: FloatType;
+  scaleDtype?: FloatType | undefined;
   /** For q8 and q4: multiplies each head by a Hadamard matrix first, as in `KVCache`. Default false. */
-  rotate?: boolean;
+  rotate?: boolean | undefined;
   /** For q8 and q4: how many of its last positions each query sees unquantized. Default 0. */
-  exactTokens?: number;
+  exactTokens?: number | undefined;
   /** How far sliding and chunked layers can always rewind after a write. Default 16. */
-  rewindSlack?: number;
+  rewindSlack?: number | undefined;
   /** The most tokens that a row may have. Default: no bound. */
-  maxTokens?: number;
+  maxTokens?: number | undefined;
   /** Gives each row of each layer one buffer that never moves. Default false. */
-  contiguous?: boolean;
+  contiguous?: boolean | undefined;
 }
 
 /** One cache's kind, and the options of its constructor. */

@@ -10,13 +10,13 @@ export interface ModelCacheOptions {
    * For each layer of the decoder, the index of its cache in `layers`, or `null` if it has none. Layers
    * that share keys and values have the same index. Default: layer `i` uses cache `i`.
    */
-  decoderLayers?: readonly (number | null)[];
+  decoderLayers?: readonly (number | null)[] | undefined;
   /** Which tokens of a prompt also see later ones. Default: none do. */
-  bidirectional?: Bidirectional;
+  bidirectional?: Bidirectional | undefined;
   /** @internal The `model_type` of the config that it was made from. mlx-lm's caches depend on it. */
-  modelType?: string;
+  modelType?: string | undefined;
   /** @internal The type that this model computes in. */
-  modelDtype?: FloatType;
+  modelDtype?: FloatType | undefined;
 }
 
 const KEYS = ['decoderLayers', 'bidirectional', 'modelType', 'modelDtype'] as const;

@@ -20,9 +20,9 @@ export interface Rope {
    * Which values make a pair. With `n` frequencies, pair `i` is values `offset + i` and `offset + i + n`
    * of a head or, if this is true, values `offset + 2 * i` and `offset + 2 * i + 1`. Default false.
    */
-  interleaved?: boolean;
+  interleaved?: boolean | undefined;
   /** How many values at the start of each head are not turned. Default 0. */
-  offset?: number;
+  offset?: number | undefined;
 }
 
 /** The most values of a head that are turned. Models have a few hundred. */
@@ -44,20 +44,22 @@ const SCALING = [
 ];
 
 /**
- * How a layer of a model turns its keys, for `discard` and `attend`. It is `null` for a layer without
- * RoPE. For latent attention it describes the RoPE key. Pairs lie as the model's published weights
- * give them.
+ * How a layer of a model turns its keys, for `discard` and `attend`, or `null` if it has no RoPE.
+ * `config` is a Hugging Face `config.json`: the parsed object, or the file's text or bytes. `layer`
+ * counts the decoder's layers, as `model.layerOf` does, and is 0 by default. For latent attention
+ * the result describes the RoPE key. Pairs lie as the model's published weights give them.
  *
  * It is `ERR_UNSUPPORTED`, with the reason, where turning a stored key cannot give the key that the
  * model would compute at another position: dynamic NTK scaling, LongRoPE, M-RoPE and the like.
  *
- * @param config - A Hugging Face `config.json`: the parsed object, or the file's text or bytes.
- * @param layer - The number of a decoder layer, as `model.layerOf` takes it. Default 0.
- *
  * @example
  * ```ts
+ * const config = { model_type: 'llama', num_hidden_layers: 2, num_key_value_heads: 2, head_dim: 64 };
+ * using model = ModelCache.fromConfig(device, config);
+ * for (const layer of model.layers) if (layer.kind === 'kv') layer.append(keys, values);
  * const rope = model.decoderLayers.map((_, layer) => ropeFromConfig(config, layer));
- * model.discard(4, 1024, { rope });
+ * model.discard(0, 1, { rope });
+ * console.log(rope[0]?.frequencies.length, model.offset); // 32 0
  * ```
  */
 export function ropeFromConfig(config: object | string, layer = 0): Rope | null {

@@ -13,7 +13,7 @@ describeBackends('internals stay hidden', (open) => {
     const keysOf = (handle) => Reflect.ownKeys(handle).sort();
 
     expect(keysOf(device)).toEqual(['backend', 'name']);
-    expect(keysOf(model)).toEqual(['device', 'layers']);
+    expect(keysOf(model)).toEqual(['decoderLayers', 'device', 'layers']);
     expect(keysOf(snapshot)).toEqual(['end', 'start']);
     expect(keysOf(tensor)).toEqual(['dtype', 'shape', 'size']);
     expect(keysOf(prefixes)).toEqual(['device', 'maxBytes', 'namespace']);
@@ -27,7 +27,7 @@ describeBackends('internals stay hidden', (open) => {
     expect(inspect(layer)).toBe(
       "KVCache { kvHeads: 1, headDim: 1, dtype: 'f16', window: 8, batchSize: 1, offset: 2 }",
     );
-    expect(inspect(model)).toBe('ModelCache { batchSize: 1, offset: 2 }');
+    expect(inspect(model)).toBe('ModelCache { layers: 1, batchSize: 1, offset: 2 }');
     expect(inspect({ layer }, { depth: 0 })).toBe('{ layer: [KVCache] }');
     layer.dispose();
     expect(inspect(layer)).toBe('KVCache { disposed: true }');

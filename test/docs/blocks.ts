@@ -9,6 +9,9 @@ export const PAGES = [
   ...readdirSync(join(ROOT, 'docs')).map((file) => `docs/${file}`),
 ].filter((page) => page.endsWith('.md'));
 
+/** Generated. Its blocks without a `need` are fragments, which follow a preamble. */
+export const REFERENCE = 'docs/reference.md';
+
 const FENCED = /^( *)```(js|javascript|ts|typescript)\b.*\n([^]*?)^\1```$/gm;
 
 const PROMISE = /console\.log\(.*; \/\/ (.+)$|^ *\/\/ Prints: (.+)$/gm;
@@ -31,8 +34,10 @@ export function blocksIn(markdown: string) {
   });
 }
 
+/** The blocks of a page that are whole programs. */
 export function blocksOf(page: string) {
-  return blocksIn(readFileSync(join(ROOT, page), 'utf8'));
+  const blocks = blocksIn(readFileSync(join(ROOT, page), 'utf8'));
+  return blocks.filter(({ need }) => need || page !== REFERENCE);
 }
 
 /** Throws unless `output` has each promise as whole lines, in order. `…` stands for any text. */

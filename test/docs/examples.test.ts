@@ -2,26 +2,17 @@
 // it prints with what its comments promise.
 
 import { writeFileSync } from 'node:fs';
-import { join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { ROOT } from '../../scripts/run';
-import { runNode } from '../support/processes';
 import { useScratchDirectory } from '../support/scratch';
 import { blocksIn, blocksOf, checkOutput, PAGES } from './blocks';
 import { install, NEEDS } from './needs';
+import { compile, expectToRun } from './programs';
 
 const scratch = useScratchDirectory();
 beforeEach(() => install(scratch(), 'metal-kv', ROOT));
 
 const EXAMPLES = PAGES.flatMap((page) => blocksOf(page).map((block) => ({ page, ...block })));
-
-/** Runs Node in the scratch folder. A failure shows all that it printed. */
-function expectToRun(args, variables = {}) {
-  const env = { ...process.env, FORCE_COLOR: '0', ...variables };
-  const { status, stdout, stderr } = runNode(args, { cwd: scratch(), env, timeout: 100_000 });
-  if (status !== 0) throw new Error(`It ended with ${status}\n${stdout}${stderr}`);
-  return stdout;
-}
 
 async function runExample({ code, extension, need, promised }) {
   const file = scratch(`example${extension}`);
@@ -33,7 +24,7 @@ async function runExample({ code, extension, need, promised }) {
   const provided = await NEEDS[need]?.provide(scratch(), code);
   try {
     const args = [...loader.map(String), ...(provided?.runner ?? []), file];
-    checkOutput(expectToRun(args, provided?.env), promised);
+    checkOutput(expectToRun(scratch(), args, provided?.env), promised);
   } finally {
     await provided?.stop?.();
   }
@@ -53,12 +44,7 @@ test('the TypeScript examples are right under strict', () => {
     return file;
   });
   writeFileSync(scratch('package.mts'), "export * from 'metal-kv';");
-  expectToRun([
-    require.resolve('typescript/bin/tsc'),
-    ...['--noEmit', '--strict', '--skipLibCheck', '--module', 'nodenext', '--target', 'es2022'],
-    ...['--types', 'node', '--typeRoots', join(ROOT, 'node_modules/@types')],
-    ...['package.mts', ...files],
-  ]);
+  compile(scratch(), ['--noEmit', 'package.mts', ...files]);
 });
 
 test('an example that throws is found, also inside a list', async () => {

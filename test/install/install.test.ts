@@ -17,7 +17,7 @@ const ENTRY_POINTS = Object.keys(manifest.exports)
   .filter((path) => !path.endsWith('.json'))
   .map((path) => join('metal-kv', path));
 
-const [{ code: EXAMPLE }] = blocksOf('README.md');
+const EXAMPLE = blocksOf('README.md').find(({ need }) => !need).code;
 const AS_COMMONJS = EXAMPLE.replace(/^import (.*) from (.*);$/gm, 'const $1 = require($2);');
 const AS_MODULE = EXAMPLE.replace(/^const (.*) = require\((.*)\);$/gm, 'import $1 from $2;');
 
@@ -62,7 +62,7 @@ describe('the tarball', () => {
   });
 });
 
-describe("once it is installed, the README's first example runs", () => {
+describe("once it is installed, the README's example of an engine runs", () => {
   test('from CommonJS', () => expectExampleToRun(user));
 
   test('from ESM', () => {

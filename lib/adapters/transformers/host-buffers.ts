@@ -4,10 +4,15 @@ import { roundUp } from '../../util/numbers';
 
 /** The most memory that one model keeps between its calls. */
 const MAX_SPARE_BYTES = 256 * 2 ** 20;
-/** So that the next turns of a conversation still fit. */
+/**
+ * How much larger than needed a new buffer is, so that the next turns of a conversation fit too.
+ */
 const HEADROOM = 1.25;
 
-/** Names a past: within one model and prefix cache, equal labels mean equal K/V. */
+/**
+ * Names a past, which is what transformers.js calls the K/V of earlier tokens. Within one model and
+ * prefix cache, equal labels mean equal K/V.
+ */
 export interface Label {
   readonly salt: string;
   readonly tokens: BigInt64Array;
@@ -29,10 +34,12 @@ interface Filled {
 }
 
 /**
- * New arrays for every hit would cost more than filling them does: in page faults, and in the full
- * garbage collections that V8 starts as their total grows. And questions after one system prompt all
- * have the same past, which the model only reads. There is a buffer for each tensor, because
- * transformers.js drops the byte offset of a `Float16Array`.
+ * Keeps the arrays of the last hit for the next one. New arrays would cost more than filling them
+ * does, in page faults and in the garbage collections that V8 starts as their total grows. And if
+ * the next hit has the same past, they need no filling, since the model only reads them.
+ *
+ * There is a buffer for each tensor, because transformers.js drops the byte offset of a
+ * `Float16Array`.
  */
 export class HostBuffers {
   #spare: Filled | undefined;

@@ -61,7 +61,7 @@ export interface PeerModel {
   generate(args: GenerateArguments): Promise<unknown>;
 }
 
-/** Stands in for `DynamicCache`, a class that no object of the caller's leads to. */
+/** Stands in for the `DynamicCache` of transformers.js, which could only be had by importing it. */
 export class PastKeyValues {
   constructor(tensors: Record<string, PeerTensor>) {
     this.update(tensors);

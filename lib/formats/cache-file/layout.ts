@@ -13,7 +13,7 @@ import { refusal, type Source } from '../source';
 /** Small enough to stay in the processor's cache between the copy and the checksum. */
 export const BATCH_BYTES = 2 * 2 ** 20;
 
-/** Where a cache with those fills lies in a file. */
+/** Where each plane of each layer lies in a file. */
 export class Layout {
   /** One for each plane of each layer. */
   readonly planes: TensorShape[] = [];

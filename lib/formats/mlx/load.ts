@@ -24,16 +24,18 @@ import { type FileParcel, fileParcelsOf, weave } from './tokens';
 /** The options of `loadMlxPromptCache`. */
 export interface MlxLoadOptions extends LoadOptions {
   /** How many tokens it has seen, if the file does not say: with only recurrent layers, default 1. */
-  offset?: number;
+  offset?: number | undefined;
 }
 
 /**
- * Loads a prompt cache that mlx-lm saved, with every value's bits as they are. A layer that no cache
- * here can represent is `ERR_UNSUPPORTED`, with its number and class.
+ * Loads a prompt cache that mlx-lm saved, with every value's bits as they are. A layer that no
+ * cache here can represent is `ERR_UNSUPPORTED`, with its number and class.
  *
  * @example
  * ```ts
- * const { cache, metadata } = await loadMlxPromptCache(device, 'prompt.safetensors');
+ * await saveMlxPromptCache(cache, 'prompt.safetensors');
+ * const loaded = await loadMlxPromptCache(device, 'prompt.safetensors');
+ * console.log(loaded.cache.offset, loaded.cache.layers[0].kind); // 10 kv
  * ```
  */
 export async function loadMlxPromptCache(

@@ -18,21 +18,20 @@ import { type FileParcel, fileParcelsOf, unweave } from './tokens';
 /** The options of `saveMlxPromptCache`. */
 export interface MlxSaveOptions extends SaveOptions {
   /** The mlx-lm that will read it: `'0.32'` (the default) or later, or `'0.31'`. Neither reads both. */
-  mlxLm?: MlxLayout;
+  mlxLm?: MlxLayout | undefined;
   /** Writes layers with a window as `ChunkedKVCache`, as those with a `chunkSize` always are. Default false. */
-  chunked?: boolean;
+  chunked?: boolean | undefined;
 }
 
 /**
- * Saves a model's cache, or one layer, for mlx-lm's `load_prompt_cache`. Like `saveCache` it captures
- * the moment of the call and replaces the file atomically. A layer that no class of mlx-lm can
- * represent is `ERR_UNSUPPORTED`. A cache from `fromConfig` is written as mlx-lm's model of that type
- * keeps it, or refused if that model needs what the cache does not hold.
+ * Saves a model's cache, or one layer, for mlx-lm's `load_prompt_cache`. Like `saveCache` it
+ * captures the moment of the call and replaces the file atomically. A layer that no class of mlx-lm
+ * can represent is `ERR_UNSUPPORTED`. A cache from `fromConfig` is written as mlx-lm's model of
+ * that type keeps it, or refused if that model needs what the cache does not hold.
  *
  * @example
  * ```ts
- * const metadata = { model: 'Qwen/Qwen3-8B', tokenizer_config: '{}' }; // mlx_lm.generate reads both
- * await saveMlxPromptCache(model, 'prompt.safetensors', { metadata });
+ * await saveMlxPromptCache(cache, 'prompt.safetensors', { mlxLm: '0.31' });
  * ```
  */
 export async function saveMlxPromptCache(
