@@ -1,8 +1,8 @@
 import type { FloatType } from '../device/dtype';
 import * as check from '../util/check';
 import { expected, show } from '../util/errors';
-import { familyOf, WRAPPERS } from './families/index';
 import type { Bidirectional, DecoderLayer, Family, LayerType } from './families/family';
+import { familyOf, WRAPPERS } from './families/table';
 import {
   find,
   type Level,
@@ -117,9 +117,9 @@ export class Decoder {
       throw unsupported(`${name} is ${show(value)}, and this model_type has only ${known}`);
     };
     // Such a family's depth need not be `num_hidden_layers`, which `ofLayer` holds the list to.
-    if (!this.family.depth) return settings.ofLayer('layer_types', layer, typeOf);
-    const names = settings.list('layer_types', typeOf);
-    return names[layer % names.length];
+    return this.family.depth
+      ? settings.inTurn('layer_types', layer, typeOf)
+      : settings.ofLayer('layer_types', layer, typeOf);
   }
 
   /** What the layer's entry in `per_layer_config` overrides. */

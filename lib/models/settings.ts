@@ -98,22 +98,27 @@ export class Settings {
     return check.boolean(this.nameOf(key), this.get(key) ?? false);
   }
 
-  /** The key's items, of which a string has one for each letter. */
-  list<T>(key: string, item: (name: string, value: unknown) => T): T[] {
-    const value = this.get(key);
-    return check.list(this.nameOf(key), typeof value === 'string' ? [...value] : value, item);
+  /** How many items the key's list has, or letters its string. */
+  lengthOf(key: string): number {
+    const [name, items] = [this.nameOf(key), this.get(key)];
+    if (!Array.isArray(items) && typeof items !== 'string') throw expected(name, 'an array', items);
+    return check.integer(`the length of ${name}`, items.length, 0, MAX_LAYERS);
+  }
+
+  /** One layer's item of a list that starts again at its end. */
+  inTurn<T>(key: string, layer: number, item: (name: string, value: unknown) => T): T {
+    const index = layer % Math.max(this.lengthOf(key), 1);
+    return item(`${this.nameOf(key)}[${index}]`, (this.get(key) as ArrayLike<unknown>)[index]);
   }
 
   /** One layer's item of a list with an item for each layer, and perhaps for those that draft. */
   ofLayer<T>(key: string, layer: number, item: (name: string, value: unknown) => T): T {
-    const [name, items] = [this.nameOf(key), this.get(key)];
-    if (!Array.isArray(items) && typeof items !== 'string') throw expected(name, 'an array', items);
-    const extra = items.length - this.layerCount;
-    if (extra !== 0 && (extra < 0 || extra !== this.stated('num_nextn_predict_layers'))) {
-      const what = `${this.layerCount}, as in ${this.nameOf('num_hidden_layers')},`;
-      throw expected(`the length of ${name}`, what, items.length);
+    const extra = this.lengthOf(key) - this.layerCount;
+    if (extra === 0 || (extra > 0 && extra === this.stated('num_nextn_predict_layers'))) {
+      return this.inTurn(key, layer, item);
     }
-    return item(`${name}[${layer}]`, items[layer]);
+    const what = `${this.layerCount}, as in ${this.nameOf('num_hidden_layers')},`;
+    throw expected(`the length of ${this.nameOf(key)}`, what, this.lengthOf(key));
   }
 
   #spell(usual: string): string {

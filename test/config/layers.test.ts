@@ -195,6 +195,7 @@ describe('a config', () => {
       { model_type: 'gemma3n_text', num_kv_shared_layers: 1, layer_types: [SLIDING, FULL] },
       /leaves a full layer for layer 1 to read/,
     ],
+    [{ model_type: 'nemotron_h', hybrid_override_pattern: 'M?' }, /hybrid_override_pattern\[1\]/],
     [{ model_type: 'nemotron_h', hybrid_override_pattern: 'E-' }, /a layer that has a cache/],
     [{ model_type: 'internlm2', hidden_size: undefined }, /config.hidden_size, received undefined/],
     [{ ...DEEPSEEK, index_topk_pattern: 'X' }, /config.index_topk_pattern\[0\]/],

@@ -4,7 +4,7 @@ import { readFileSync } from 'node:fs';
 import { isDeepStrictEqual } from 'node:util';
 
 import { Decoder } from '../../lib/models/decoder';
-import { ALIASES, FAMILIES } from '../../lib/models/families';
+import { ALIASES, FAMILIES } from '../../lib/models/families/table';
 import { ropeFromConfig } from '../../lib/models/rope';
 import { expectError } from '../support/errors';
 import { turned } from '../support/reference';

@@ -202,10 +202,9 @@ export const HYBRID = {
           head_dim: 'attention_head_dim',
         },
         depth: (settings) =>
-          settings.list(
+          settings.lengthOf(
             settings.has('layer_types') ? 'layer_types' : 'hybrid_override_pattern',
-            String,
-          ).length,
+          ),
       },
     ),
     states.mamba2,

@@ -22,10 +22,15 @@ export const slidingThenFull = fullEvery('sliding_window_pattern', 'sliding');
 /** The layers whose numbers are listed under `key` are `listed`, and the others `rest`. */
 export function listedIn(key: string, listed: LayerType, rest: LayerType, first = 0): Pattern {
   return (settings, layer) => {
-    const last = first + settings.layerCount - 1;
-    const numbers = settings.has(key)
-      ? settings.list(key, (name, value) => check.integer(name, value, first, last))
-      : [];
+    if (!settings.has(key) || settings.lengthOf(key) === 0) return rest;
+    const numbers = settings.get(key) as unknown[];
+    // Once is enough, and the list may be as long as the model is deep.
+    if (layer === 0) {
+      const last = first + settings.layerCount - 1;
+      check.list(settings.nameOf(key), numbers, (name, value) =>
+        check.integer(name, value, first, last),
+      );
+    }
     return numbers.includes(first + layer) ? listed : rest;
   };
 }
@@ -43,12 +48,8 @@ export function codedIn(key: string, codes: [code: string | number, type: LayerT
 
 /** The list or string under `key` has a code for the first few layers, and then repeats. */
 export function repeating(key: string, codes: Record<string, LayerType>): Pattern {
-  return (settings, layer) => {
-    const turn = settings.list(key, (name, code) => check.oneOf(name, code, Object.keys(codes)));
-    return codes[
-      turn[layer % check.integer(`the length of ${settings.nameOf(key)}`, turn.length, 1)]
-    ];
-  };
+  return (settings, layer) =>
+    settings.inTurn(key, layer, (name, code) => codes[check.oneOf(name, code, Object.keys(codes))]);
 }
 
 /** `pattern` if the config has `key`, and else `otherwise`. */
