@@ -67,6 +67,18 @@ function asMlxHasIt(plan) {
   return index ? [own, { keys: index, values: index }] : own;
 }
 
+describe('whole configs that mlx-lm has run', () => {
+  /** That recording has no types of states, and an index key beside its latent. */
+  function shapesOf(layer) {
+    if (Array.isArray(layer)) return { ...layer[0], index: layer[1].keys };
+    return layer.states ? { states: layer.states.map((state) => state.slice(1)) } : layer;
+  }
+
+  test.each(recorded('mlx-lm'))('keep their shapes: $name', ({ config, ...layers }) => {
+    expect(planOf(config).layers.map(asMlxHasIt).map(shapesOf)).toEqual(unpack(layers));
+  });
+});
+
 /** transformers keeps a chunk as it keeps a window. */
 const withWindow = (plan) => ({
   ...tokenShapes(plan),
