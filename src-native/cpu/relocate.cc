@@ -72,14 +72,16 @@ class Turner {
 class Relocator {
  public:
   Relocator(const RelocateOp& op, const Context& context) : op_(op), pool_(context.pool) {
-    if (op.turning) turner_.emplace(context.kernels, op.planes[op.turning->plane], *op.turning);
+    if (!op.turning) return;
+    turnedPlane_ = op.turning->plane;
+    turner_.emplace(context.kernels, op.planes[turnedPlane_], *op.turning);
   }
 
   // Moves a share of the tokens of one plane, in order.
   void move(size_t plane, Share share) const {
     const uint64_t tokenBytes = op_.planes[plane].tokenBytes();
     const uint64_t batch = divideUp(kBatchBytes, tokenBytes);
-    const Turner* turner = turner_ && op_.turning->plane == plane ? &*turner_ : nullptr;
+    const Turner* turner = turner_ && plane == turnedPlane_ ? &*turner_ : nullptr;
     share.forEach(op_.to, &Segment::count, [&](const Segment& to, uint64_t first, uint64_t count) {
       const Segment& from = op_.from[&to - op_.to.data()];
       for (const uint64_t end = first + count; first < end && !pool_.cancelled(); first += batch) {
@@ -96,6 +98,7 @@ class Relocator {
   const RelocateOp& op_;
   const Pool& pool_;
   std::optional<Turner> turner_;
+  size_t turnedPlane_ = 0;
 };
 
 }  // namespace
