@@ -1,5 +1,6 @@
 // Checks the `rope` options of `attend` and `discard`.
 
+import { MAX_TURNED_PAIRS } from '../device/driver';
 import type { Plane } from '../device/dtype';
 import type { Rotary } from '../device/packet';
 import type { LayerSpec } from '../sequence/spec';
@@ -33,5 +34,13 @@ export function checkShift(name: string, given: unknown, spec: LayerSpec): Rotar
     const message = 'Cannot turn index keys, whose positions each model encodes its own way';
     throw new MetalKVError('ERR_UNSUPPORTED', `${message}; prefill anew`);
   }
-  return checkRope(name, given, planes[ropePlane]);
+  const rope = checkRope(name, given, planes[ropePlane]);
+  const pairs = rope.frequencies.length;
+  if (pairs <= MAX_TURNED_PAIRS) return rope;
+  throw expected(
+    `${name}.frequencies`,
+    `at most ${MAX_TURNED_PAIRS} pairs`,
+    pairs,
+    'ERR_OUT_OF_RANGE',
+  );
 }

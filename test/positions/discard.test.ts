@@ -99,6 +99,8 @@ describeBackends('discard', (open) => {
     ]);
     expectError(() => model.discard(0, 0, { rope: [rope] }), 'ERR_SHAPE_MISMATCH', /each layer/);
     expectError(() => model.discard(0, 0, { rope }), 'ERR_INVALID_ARGUMENT', /no keys/);
+    using wide = new KVCache(device, { kvHeads: 1, headDim: 1026 });
+    expectError(() => wide.discard(0, 0, { rope: ropeOf(1026) }), 'ERR_OUT_OF_RANGE', /512 pairs/);
     using sparse = new MLACache(device, { kvLoraRank: 2, ropeHeadDim: 64, dsa: { headDim: 2 } });
     expectError(() => sparse.discard(0, 0, { rope }), 'ERR_UNSUPPORTED', /index keys/);
   });
