@@ -2,6 +2,9 @@
 
 A tiny model of each type reads a prompt. mlx-from-config.ts copies what it cached into the cache of its
 config, and saves that. The model's next logits must then be those that it has with its own cache.
+
+Arguments name the types to try; the default is all. MLX on a CPU has aborted with a damaged heap after
+some 90 models in one process. If it does, name the rest in a second run.
 """
 
 import json

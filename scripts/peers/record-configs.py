@@ -44,7 +44,8 @@ qwen2_5_omni_text qwen2_5_vl_text qwen3_omni_moe_text vaultgemma youtu
 
 # For a published type whose decoder neither peer has under that name, the type of its decoder.
 BUILT_ON = dict(
-    glm4v="glm4v_text", llava="llama", minicpmv="llama", minimax_m3="minimax_m3_vl_text", molmo="qwen2", phi4mm="phi3",
+    glm4v="glm4v_text", llava="llama", minicpmv="llama", minimax_m3="minimax_m3_vl_text",
+    minimax_m3_vl="minimax_m3_vl_text", molmo="qwen2", phi4mm="phi3",
     qwen3_asr_text="qwen3", step3p7="step3p5", kimi_k2="deepseek_v3",
 )
 
@@ -281,7 +282,7 @@ def tiny_cases():
 def folder_cases(folder):
     for path in sorted(folder.glob("*.json")):
         config = json.loads(path.read_text())
-        decoder = decoder_of(config)
+        decoder = dict(model_type=config["model_type"]) | decoder_of(config)
         decoder = decoder | dict(model_type=BUILT_ON.get(decoder["model_type"], decoder["model_type"]))
         peers = dict(transformers=decoder) if decoder["model_type"] in CONFIG_MAPPING else {}
         outer = config if decoder_of(config) is not config else decoder
