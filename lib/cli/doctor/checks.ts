@@ -103,7 +103,7 @@ const MOVES: Omit<KernelCheck, 'tolerance'>[] = [
     },
   },
   {
-    name: 'store and fetch rotated',
+    name: 'rotated store',
     kernels: ['kv_rotate_in', 'kv_rotate_out'],
     run(device) {
       using cache = new KVCache(device, { ...GEOMETRY, dtype: 'q4', rotate: true });
