@@ -1,4 +1,4 @@
-// Holds the codec to the specification in docs/llama.md, with deltas that are assembled by hand.
+// Holds the codec to the specification in docs/formats.md, with deltas that are assembled by hand.
 
 import { createCipheriv } from 'node:crypto';
 

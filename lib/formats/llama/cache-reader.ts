@@ -1,5 +1,5 @@
 // Reads one cache of a llama.cpp sequence state, under a given guess at its layout.
-// docs/llama.md draws the layout.
+// docs/formats.md draws the layout.
 
 import { viewOf } from './bytes';
 import { type CellTable, readCellTable } from './cell-table';

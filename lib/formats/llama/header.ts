@@ -1,4 +1,4 @@
-// The frame of a delta: header, plan, literals, checksum. docs/llama.md is the specification.
+// The frame of a delta: header, plan, literals, checksum. docs/formats.md is the specification.
 
 import { MetalKVError } from '../../util/errors';
 import { Checksum, CHECKSUM_BYTES } from './checksum';

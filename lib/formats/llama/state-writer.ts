@@ -62,7 +62,7 @@ export async function writeStateFile(
   if (contents.tail) await writeFully(file, contents.tail, outline.size);
 }
 
-/** Where all before the tail lies in the file. docs/llama.md draws it. */
+/** Where all before the tail lies in the file. docs/formats.md draws it. */
 class Outline {
   readonly parcels: Parcel[] = [];
   size = 0;
