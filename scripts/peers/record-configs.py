@@ -288,7 +288,9 @@ def folder_cases(folder):
         outer = config if decoder_of(config) is not config else decoder
         if MODEL_REMAPPING.get(outer["model_type"], outer["model_type"]) in tiny.mlx_types():
             peers["mlx"] = outer
-        yield record_case(path.name, config, peers, with_keys=False)
+        # Python's Infinity is no JSON, so the recording has it as a string.
+        plain = json.loads(path.read_text(), parse_constant=str)
+        yield record_case(path.name, plain, peers, with_keys=False)
 
 
 def class_cases():
