@@ -105,10 +105,15 @@ test("the manual's leak check fails a test that forgets to dispose", () => {
 describe('under Bun', () => {
   const examples = PAGES.flatMap((page) => blocksOf(page).map((block) => ({ page, ...block })));
 
+  // Bun prints objects in a way of its own, and the docs promise Node's.
+  const FORMAT = "console.log = (...all) => console.info('%s', require('util').format(...all));";
+  beforeAll(() => user.write('format.cjs', FORMAT));
+
   test.each(examples.filter(({ need }) => !need))('$page:$line runs', (example) => {
     const file = `${example.page}/${example.line}/example${example.extension}`;
     user.write(file, example.code);
-    checkOutput(user.run(['bun', 'run', '--cwd', dirname(file), basename(file)]), example.promised);
+    const options = ['--preload', user.path('format.cjs'), '--cwd', dirname(file)];
+    checkOutput(user.run(['bun', 'run', ...options, basename(file)]), example.promised);
   });
 
   test('doctor finds all well, and does not compare kernels with themselves', () => {
