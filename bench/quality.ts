@@ -30,7 +30,7 @@ const STORAGE: Record<string, Storage> = {
 };
 
 const USAGE =
-  'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N] [--recall]';
+  'Usage: npm run bench:quality -- [--model NAME] [--text FILE] [--tokens N] [--recall] [CACHE...]';
 const HEADINGS = ['Cache', 'Bytes a token', 'Perplexity', 'Change', 'Top-1 agreement', 'KL (nats)'];
 
 /** KL(p ‖ q). Each term is r − 1 − log r, which unlike −log r rounding cannot make negative. */
@@ -63,7 +63,8 @@ function compare(predictions: Matrix, reference: Matrix, targets: number[]): str
 }
 
 async function main(): Promise<void> {
-  const { values: options } = parseArgs({
+  const { values: options, positionals: chosen } = parseArgs({
+    allowPositionals: true,
     options: {
       model: { type: 'string', default: DEFAULT_MODEL },
       text: { type: 'string', default: PASSAGE },
@@ -72,6 +73,9 @@ async function main(): Promise<void> {
     },
   });
   if (!/^[1-9]\d*$/.test(options.tokens)) throw new Error(USAGE);
+  const unknown = chosen.find((name) => !Object.hasOwn(STORAGE, name));
+  if (unknown)
+    throw new Error(`There is no cache '${unknown}': ${Object.keys(STORAGE).join('; ')}`);
   const text = readFileSync(options.text, 'utf8');
   const folder = await findModel(options.model);
   const tokenizer = new ChatTokenizer(folder);
@@ -83,6 +87,7 @@ async function main(): Promise<void> {
   const rows = [options.recall ? [...HEADINGS, ...RECALL_HEADINGS] : HEADINGS];
   let reference: Matrix | undefined;
   for (const [name, storage] of Object.entries(STORAGE)) {
+    if (reference && chosen.length > 0 && !chosen.includes(name)) continue;
     console.error(`Reading with ${name}…`);
     using cache = model.newCache(device, storage);
     const predictions = await read(model, cache, tokens.slice(0, -1), 0);
