@@ -75,7 +75,7 @@ export const suite: Suite = {
     const warm = await sample({ tensor, array, mlx: theirs.append }, { rounds: 15, warmUp: 5 });
     checkDigest(model, await theirs.digest());
     const reference = { name: 'mlx-lm', value: warm.mlx };
-    const target = cpuTarget(device, 10);
+    const target = cpuTarget(device, 15);
     yield speedRow({ work: 'Step, from tensors', unit: 's', ours: warm.tensor, reference, target });
     yield speedRow({ work: 'Step, from a `Float32Array`', unit: 's', ours: warm.array, reference });
 

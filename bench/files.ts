@@ -164,8 +164,8 @@ async function* promptRows(directory: string): AsyncGenerator<Row> {
     { rounds: 5 },
   );
   const reference = { name: 'plain read', value: times.plain };
-  const row = (source: string, ours: number) =>
-    speedRow({ work: `1,024 tokens (128 MiB) from ${source}`, unit: 's', ours, reference });
+  const row = (source: string, ours: number, target?: number) =>
+    speedRow({ work: `1,024 tokens (128 MiB) from ${source}`, unit: 's', ours, reference, target });
   yield row('a DiskStore after a restart', times.store);
-  yield row('a file of mlx-lm', times.mlx);
+  yield row('a file of mlx-lm', times.mlx, 0.6);
 }

@@ -27,10 +27,12 @@ export const suite: Suite = {
 
     for (const [work, change] of Object.entries(CASES)) {
       const ours = new Attention(device, { ...DECODE, ...change });
-      const others = { read: await ours.plainRead(limits) };
+      const others = await ours.decodeLimits(limits);
       const { times, ranking } = await race(ours, await rivals.of(ours), others, { rounds: 7 });
-      yield* ours.readRows(work, times);
-      yield* peerRows(work, times.ours, ranking.slice(0, 1), cpuTarget(device, 1.5));
+      yield* ours.limitRows(work, times);
+      // With one query head a group, the peers are bound by the same read as we are.
+      const target = ours.shape.queryHeads > ours.shape.kvHeads ? 1.5 : undefined;
+      yield* peerRows(work, times.ours, ranking.slice(0, 1), cpuTarget(device, target));
     }
   },
 };

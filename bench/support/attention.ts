@@ -1,6 +1,13 @@
 // Attention problems, and our side of them.
 
-import { type Device, KVCache, MLACache, type StorageType, type Tensor } from 'metal-kv';
+import {
+  type Device,
+  KVCache,
+  type KVCacheOptions,
+  MLACache,
+  type StorageType,
+  type Tensor,
+} from 'metal-kv';
 
 import { type Contender, type Row, speedRow } from '../harness';
 import { GEOMETRY, randomTensor, randomValues, timedOn } from './device';
@@ -18,6 +25,18 @@ export interface Shape {
   lengths: number[];
   layers: number;
 }
+
+/** What only our side of a problem has. */
+export interface Setup extends Pick<KVCacheOptions, 'rotate' | 'exactTokens'> {
+  dtype?: StorageType;
+  /** How many tokens all rows have on the same pages. */
+  sharedTokens?: number;
+  /** Whether two channels of each key are 100 times larger than the rest. */
+  largeChannels?: boolean;
+}
+
+/** The two things that can bind decoding. */
+export type DecodeLimits<T> = Record<'read' | 'products', T>;
 
 export const DECODE: Shape = {
   ...GEOMETRY,
@@ -51,6 +70,7 @@ function columnsOf(data: Float32Array, dim: number, start: number, end: number):
 export class Attention {
   /** Attends over every layer, and gives the seconds for one. */
   readonly run: Contender;
+  readonly dtype: StorageType;
   /** The K/V of one layer. */
   readonly bytes: number;
   readonly inputs: { keys: Float32Array; values: Float32Array; queries: Float32Array };
@@ -59,11 +79,13 @@ export class Attention {
   constructor(
     readonly device: Device,
     readonly shape: Shape,
-    readonly dtype: StorageType = 'f16',
+    readonly setup: Setup = {},
   ) {
+    this.dtype = setup.dtype ?? 'f16';
     const { kvHeads, queryHeads, headDim, valueDim, queries, lengths, layers } = shape;
     const isLatent = valueDim < headDim;
     const keys = randomValues(Math.max(...lengths) * kvHeads * headDim, 1);
+    if (setup.largeChannels) for (let i = 0; i < keys.length; i += headDim / 2) keys[i] *= 100;
     this.inputs = {
       keys,
       values: isLatent ? columnsOf(keys, headDim, 0, valueDim) : randomValues(keys.length, 2),
@@ -90,21 +112,46 @@ export class Attention {
     return perLayer(await limits.read(this.bytes * this.shape.layers, threads), this.shape);
   }
 
-  /** The rate at which we read K/V, beside `plainRead`. A core's rate is no limit for a GPU. */
-  readRows(work: string, times: { ours: number; read: number }, target?: number): Row[] {
+  /** The read and the arithmetic that decoding cannot do without, in seconds for one layer. */
+  async decodeLimits(limits: Limits): Promise<DecodeLimits<Contender>> {
+    const { kvHeads, queryHeads, layers } = this.shape;
+    const group = queryHeads / kvHeads;
+    const values = (operationsOf(this.shape) / 2 / group) * layers;
+    return {
+      read: await this.plainRead(limits),
+      products: perLayer(limits.products(values, this.dtype, group), this.shape),
+    };
+  }
+
+  /**
+   * Our time beside the slower of `decodeLimits`, and beside the read if that has a target. A
+   * core's limits say nothing of a GPU.
+   */
+  limitRows(work: string, times: DecodeLimits<number> & { ours: number }, target?: number): Row[] {
     if (this.device.backend !== 'cpu') return [];
-    const reference = { name: 'plain read', value: this.bytes / times.read };
-    return [speedRow({ work, unit: 'B/s', ours: this.bytes / times.ours, reference, target })];
+    const { ours, read, products } = times;
+    const reference = { name: 'plain read', value: this.bytes / read };
+    const readRow = speedRow({ work, unit: 'B/s', ours: this.bytes / ours, reference, target });
+    if (read >= products) return [readRow];
+    const arithmetic = { name: 'its arithmetic alone', value: products };
+    const arithmeticRow = speedRow({ work, unit: 's', ours, reference: arithmetic });
+    return target === undefined ? [arithmeticRow] : [arithmeticRow, readRow];
   }
 
   #layer() {
     const { kvHeads, queryHeads, headDim, queries, lengths } = this.shape;
     const { device, inputs } = this;
-    const cache = new KVCache(device, { kvHeads, headDim, dtype: this.dtype });
+    const { rotate, exactTokens, sharedTokens = 0 } = this.setup;
+    const cache = new KVCache(device, { kvHeads, headDim, dtype: this.dtype, rotate, exactTokens });
+    const append = (row: KVCache, start: number, end: number) => {
+      const [from, to] = [start * kvHeads * headDim, end * kvHeads * headDim];
+      row.append(inputs.keys.subarray(from, to), inputs.values.subarray(from, to));
+    };
+    using prefix = cache.makeEmptyBatch();
+    if (sharedTokens > 0) append(prefix, 0, sharedTokens);
     for (const length of lengths) {
-      using row = cache.makeEmptyBatch();
-      const count = length * kvHeads * headDim;
-      row.append(inputs.keys.subarray(0, count), inputs.values.subarray(0, count));
+      using row = prefix.fork();
+      append(row, sharedTokens, length);
       cache.mergeRows([row]);
     }
     const query = device.tensor(inputs.queries, [lengths.length, queries, queryHeads, headDim]);

@@ -1,5 +1,6 @@
 // Times what the machine can do at best, for limits.ts. Each line of input names a loop, a number
-// of threads and an amount (bytes, or floating-point operations), and is answered with seconds.
+// of threads and an amount (bytes, values or floating-point operations), and is answered with
+// seconds.
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -11,11 +12,19 @@
 #include <thread>
 #include <vector>
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#else
+#include <immintrin.h>
+#endif
+
 #include "cpu/memory.h"
 
 namespace {
 
-#if defined(__AVX512F__)
+using metalkv::DType;
+
+#if defined(__AVX512VNNI__)
 constexpr size_t kVectorBytes = 64;
 constexpr size_t kChains = 16;
 #elif defined(__AVX2__)
@@ -29,6 +38,30 @@ constexpr size_t kLineBytes = 64;
 
 using Words = uint64_t __attribute__((vector_size(kVectorBytes), may_alias));
 using Floats = float __attribute__((vector_size(kVectorBytes)));
+
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+
+// The two instructions that the vector extension lacks: widening f16, and multiplying 16-bit pairs.
+#if defined(__AVX512VNNI__)
+Floats widen(const void* at) { return _mm512_cvtph_ps(*static_cast<const __m256i*>(at)); }
+Ints addProducts(Ints sums, Shorts a, Shorts b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+#elif defined(__AVX2__)
+Floats widen(const void* at) { return _mm256_cvtph_ps(*static_cast<const __m128i*>(at)); }
+Ints addProducts(Ints sums, Shorts a, Shorts b) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+#elif defined(__aarch64__)
+Floats widen(const void* at) { return vcvt_f32_f16(*static_cast<const float16x4_t*>(at)); }
+Ints addProducts(Ints sums, Shorts a, Shorts b) {
+  const auto [x, y] = std::array{int16x8_t(a), int16x8_t(b)};
+  return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(x), vget_low_s16(y)), x, y);
+}
+#else
+#error "The benchmark needs AVX2 or NEON"
+#endif
 
 // One thread's part of the work.
 struct Share {
@@ -74,6 +107,55 @@ void multiplyAdd(Share share) {
 #pragma GCC unroll 24
   for (const Floats& chain : chains) sum += chain;
   keep(sum);
+}
+
+// Hides a value from the compiler, which could otherwise drop or merge the work on it.
+template <typename Vector>
+Vector hidden(Vector vector) {
+#ifdef __aarch64__
+  asm volatile("" : "+w"(vector));
+#else
+  asm volatile("" : "+v"(vector));
+#endif
+  return vector;
+}
+
+// The next vector of a cache, as the floats or the 16-bit integers that are multiplied.
+template <DType kType>
+auto converted(const Shorts& stored, size_t index) {
+  if constexpr (kType == DType::F32) return Floats(stored);
+  if constexpr (kType == DType::F16) return widen(&stored);
+  if constexpr (kType == DType::BF16) return Floats(Ints(stored) << 16);
+  if constexpr (kType == DType::Q8) return stored >> 8;
+  if constexpr (kType == DType::Q4) return index % 2 == 0 ? stored >> 12 : (stored >> 4) & 15;
+}
+
+// Only the arithmetic that decoding cannot do without: each value comes from the nearest cache, is
+// converted, and is multiplied with each query head of its group. There is no softmax.
+template <DType kType, size_t kHeads>
+void products(Share share) {
+  constexpr bool kCodes = isQuantized(kType);
+  constexpr size_t kVectors = 8;
+  alignas(kLineBytes) Shorts stored[kVectors] = {};
+  auto factor = converted<kType>(stored[0], 0);
+  [[maybe_unused]] Ints sums[kVectors] = {};
+  for (uint64_t done = 0; done < share.amount; done += sizeof stored / (kCodes ? 2 : 4)) {
+    keep(stored);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; i++) {
+      const auto value = converted<kType>(stored[i], i);
+#pragma GCC unroll 8
+      for (size_t head = 0; head < kHeads; head++) {
+        factor = hidden(factor);
+        if constexpr (kCodes) {
+          Ints& sum = sums[(i * kHeads + head) % kVectors];
+          sum = hidden(addProducts(sum, value, factor));
+        } else {
+          hidden(value * factor);  // takes the unit that a multiply-add does, and waits for no sum
+        }
+      }
+    }
+  }
 }
 
 using Loop = void (*)(Share);
@@ -124,6 +206,13 @@ int main() {
       {"read-streams-ahead", read<4, 1024>},
       {"memcpy", copy},
       {"fma", multiplyAdd},
+      {"products-f32-4", products<DType::F32, 4>},
+      {"products-f16-1", products<DType::F16, 1>},
+      {"products-f16-4", products<DType::F16, 4>},
+      {"products-f16-8", products<DType::F16, 8>},
+      {"products-bf16-4", products<DType::BF16, 4>},
+      {"products-q8-4", products<DType::Q8, 4>},
+      {"products-q4-4", products<DType::Q4, 4>},
   };
   Memory source;
   Memory target;
@@ -134,7 +223,8 @@ int main() {
     const uint64_t each = amount / threads / kLineBytes * kLineBytes;
     std::vector<Share> shares(threads, Share{nullptr, nullptr, each});
     for (uint64_t i = 0; i < threads; i++) {
-      if (name != "fma") shares[i].source = source.atLeast(amount) + i * each;
+      if (name.starts_with("read") || name == "memcpy")
+        shares[i].source = source.atLeast(amount) + i * each;
       if (name == "memcpy") shares[i].target = target.atLeast(amount) + i * each;
     }
     std::cout << timeThreads(loops.at(name), shares) << '\n' << std::flush;

@@ -4,6 +4,8 @@ import { execFileSync } from 'node:child_process';
 import { mkdirSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 
+import type { StorageType } from 'metal-kv';
+
 import { type Contender, sample } from '../harness';
 import { BUILD, Helper, ROOT } from './helper';
 
@@ -43,6 +45,11 @@ export class Limits extends Helper {
   /** Does `operations` in f32, as fused multiply-adds (of two operations each) on registers. */
   multiplyAdd(operations: number, threads = 1): Contender {
     return this.#loop('fma', threads, operations);
+  }
+
+  /** Converts so many stored values, and multiplies each with `heads` query heads, on registers. */
+  products(values: number, dtype: StorageType, heads: number): Contender {
+    return this.#loop(`products-${dtype}-${heads}`, 1, values);
   }
 
   #loop(name: string, threads: number, amount: number): Contender {

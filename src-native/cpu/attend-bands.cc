@@ -1,5 +1,5 @@
 // Attention for decoding, which reads the cache once: a block's keys, a slice of tokens at a time
-// for all heads, then its values likewise. The slices to come are prefetched in address order.
+// for all heads, then its values likewise. The slices to come are prefetched meanwhile.
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -19,6 +19,7 @@ constexpr size_t kStretchBytes = 65536;
 // A kernel goes through a slice of tokens head by head, so a slice has to stay in the processor's
 // cache. But each slice also goes through all the queries or sums, so it must not be too thin.
 size_t sliceTokensOf(const Format& format) {
+  // Float kernels take 3 or 4 tokens at a time.
   const size_t step = isQuantized(format.dtype) ? kSpareTokens : 12;
   const size_t bytes = isQuantized(format.dtype) ? 131072 : 32768;
   return std::clamp<size_t>(bytes / format.tokenBytes() / step * step, step, kBlockTokens);
