@@ -162,7 +162,8 @@ class BandAttention {
         bandsPerQuery_(bandsPerHead_ * task.heads.size()),
         stretches_(scratch.take<Lines>(2 * planes_.size() * kBlockTokens)),
         bands_(scratch.take<Band>(queries_ * bandsPerQuery_)) {
-    if (op_.alibiSlopes) slopes_ = scratch.take<Slopes>(queries_ * bandsPerQuery_);
+    const std::optional<Dense>& slopes = op_.alibiSlopes;
+    if (slopes) slopes_ = scratch.take<Slopes>(queries_ * bandsPerQuery_);
     QueryReader reader(task, kernels);
     for (size_t i = 0; i < queries_ * bandsPerQuery_; i++) {
       Band& band = *new (&bands_[i]) Band;  // its scores are written before they are read
@@ -180,7 +181,7 @@ class BandAttention {
       if (isQuantized(op_.planes[0].dtype)) roundQueries(band, scratch);
       const Query query = task.queryOf(first);
       band.seesFew = task.visibilityOf(query.run).sightOf(query.index).size() < kFewTokens;
-      if (slopes_) new (&slopes_[i]) Slopes(task, head, members);
+      if (slopes) new (&slopes_[i]) Slopes(*slopes, task, head, members);
     }
   }
 

@@ -42,7 +42,9 @@ class TileAttention {
       tile.sight = task.jointSightOf(tile.members);
       tile.queries = scratch.take<float>(keyDim_ * height_);
       tile.sums = scratch.takeFilled(op_.out.dim * height_, 0.0F);
-      if (op_.alibiSlopes) tile.slopes.emplace(task, task.heads.first, tile.members);
+      if (const std::optional<Dense>& slopes = op_.alibiSlopes) {
+        tile.slopes.emplace(*slopes, task, task.heads.first, tile.members);
+      }
       packQueries(tile, reader);
       member += height_;
     }

@@ -66,8 +66,8 @@ void QueryReader::turnBack(const Rope& rope, uint32_t shift, float* query) {
   }
 }
 
-Slopes::Slopes(const AttentionTask& task, uint64_t head, Range members) {
-  const auto* slopes = reinterpret_cast<const float*>(task.op->alibiSlopes->data());
+Slopes::Slopes(const Dense& byHead, const AttentionTask& task, uint64_t head, Range members) {
+  const auto* slopes = reinterpret_cast<const float*>(byHead.data());
   for (size_t i = 0; i < members.size(); i++) {
     const Query query = task.queryOf(members.first + i);
     slopes_[i] = slopes[task.queryHeadOf(head, members.first + i)] * kLog2E;

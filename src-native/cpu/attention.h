@@ -86,7 +86,7 @@ class QueryReader {
 // ALiBi for the members of one band or tile.
 class Slopes {
  public:
-  Slopes(const AttentionTask& task, uint64_t head, Range members);
+  Slopes(const Dense& byHead, const AttentionTask& task, uint64_t head, Range members);
 
   // Adds to scores of [token][slot], whose tokens have these logical positions.
   void addTo(float* scores, size_t slots, std::span<const uint32_t> positions) const;

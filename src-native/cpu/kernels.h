@@ -44,7 +44,7 @@ struct alignas(64) Band {
   std::array<float, kMaxLanes> peaks;  // the largest weights of the latest block
 
   // By plane, [token][slot]. Those of plane 0 become the weights, with zeros for spare tokens.
-  std::array<std::array<float, (kBlockTokens + kSpareTokens) * kMaxBandMembers>, 2> scores;
+  std::array<std::array<float, size_t{kBlockTokens + kSpareTokens} * kMaxBandMembers>, 2> scores;
 
   // [dim / lanes][member][lanes]
   std::array<float*, 2> queries;  // by plane

@@ -291,7 +291,7 @@ std::vector<Test> attentionTests() {
           {"sparse attention sees only its indices", sparse, 24},
           {"a NaN reaches only the queries that see it", poisonedToken, 24},
           {"sinks, body and exact tokens join as one softmax", parts, 60},
-          {"runs read their shared prefixes together", sharedPrefixes, 12},
+          {"runs read their shared prefixes together", sharedPrefixes, 8},
           {"a few large channels cost quantized attention no precision", largeChannels, 40},
           {"huge logits do not overflow", hugeLogits, 12}};
 }

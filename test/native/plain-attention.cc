@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 namespace metalkv::test {
 namespace {
@@ -18,20 +17,17 @@ struct SeenToken {
   int64_t logical;
 };
 
-// The values that a token stands for. Entry (i, j) of a Hadamard matrix is negative if i and j have
-// an odd number of bits in common.
-std::vector<double> valuesOf(const std::byte* token, Format format) {
-  const bool rotated = std::exchange(format.rotated, false);
+// The values that a token stands for. Sylvester's matrix of twice the size is [H H; H -H] / sqrt 2.
+std::vector<double> valuesOf(const std::byte* token, const Format& format) {
   const std::vector<float> stored = readToken(token, format);
-  if (!rotated) return {stored.begin(), stored.end()};
-  const size_t block = format.rotationBlock();
-  std::vector<double> values(stored.size());
-  for (size_t i = 0; i < values.size(); i++) {
-    for (size_t j = 0; j < block; j++) {
-      const double value = stored[i / block * block + j];
-      values[i] += __builtin_parityll(i & j) ? -value : value;
+  std::vector<double> values(stored.begin(), stored.end());
+  for (size_t half = 1; format.rotated && half < format.rotationBlock(); half *= 2) {
+    for (size_t i = 0; i < values.size(); i++) {
+      if ((i & half) != 0) continue;
+      const double top = values[i];
+      values[i] = (top + values[i + half]) * std::sqrt(0.5);
+      values[i + half] = (top - values[i + half]) * std::sqrt(0.5);
     }
-    values[i] /= std::sqrt(block);
   }
   return values;
 }

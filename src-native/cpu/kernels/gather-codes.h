@@ -8,8 +8,8 @@ namespace metalkv::cpu {
 // One digit of a band's weights times the scales of one group. Token t is paired with token
 // t + `pairs`, so that one instruction multiplies both.
 struct alignas(64) PairedWeights {
-  std::array<int32_t, kBlockTokens / 2 * kMaxBandMembers> digits;  // [pair][slot]
-  std::array<float, kMaxLanes> step;                               // by slot
+  std::array<int32_t, size_t{kBlockTokens} / 2 * kMaxBandMembers> digits;  // [pair][slot]
+  std::array<float, kMaxLanes> step;                                       // by slot
   std::array<float, kMaxLanes> offset;  // by slot: what each sum gains besides its products
   size_t pairs;
 };
