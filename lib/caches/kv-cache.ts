@@ -106,7 +106,10 @@ export class KVCache extends TokenCache<KVTensors> {
   /** Whether each row has one buffer that never moves. */
   declare readonly contiguous: boolean;
 
-  /** Takes no memory until `initialize` or the first append. Each option reads back as a property. */
+  /**
+   * A new cache takes no memory until `initialize` or the first append. Each option reads back as a
+   * property.
+   */
   constructor(device: Device, options: KVCacheOptions) {
     contextOf(device);
     super(device, describeKV(options));

@@ -51,7 +51,7 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
   readonly #options: ModelCacheOptions;
   readonly #depth: number;
 
-  /** Takes over `layers`, which must be on one device and in no other model. */
+  /** A new model takes over `layers`, which must be on one device and in no other model. */
   constructor(layers: readonly Layer[], options?: ModelCacheOptions) {
     const own = checkLayers(layers) as Layer[];
     const checked = checkModelOptions(options, own.length);

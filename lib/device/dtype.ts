@@ -5,9 +5,10 @@ export type FloatType = 'f32' | 'f16' | 'bf16';
 /** The element type of a tensor. */
 export type TensorType = FloatType | 'i32';
 /**
- * How a `KVCache` stores numbers. `q8` and `q4` are quantized: each number is a code of 8 or 4
- * bits, which stands for `code * scale + bias`, and each group of numbers has its own scale and
- * bias.
+ * How a `KVCache` stores numbers. `q8` and `q4` are quantized as in MLX: each number is a code of 8
+ * or 4 bits, which stands for `code * scale + bias`, and each group of numbers has its own scale
+ * and bias. Without `rotate`, a number comes back within half a step of the scale. NaN is stored as
+ * 0.
  */
 export type StorageType = FloatType | 'q8' | 'q4';
 /**

@@ -60,7 +60,7 @@ export class PrefixCache extends Handle {
   readonly #totals = { hits: 0, misses: 0, tokensQueried: 0, tokensReused: 0 };
   readonly #expected = new Set<Promise<void>>();
 
-  /** One can serve caches of several geometries, which never share an entry. */
+  /** One prefix cache can serve caches of several geometries, which never share an entry. */
   constructor(device: Device, options: PrefixCacheOptions) {
     const context = contextOf(device);
     const given = check.options('options', options, ['maxBytes', 'namespace', 'store']);

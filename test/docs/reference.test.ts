@@ -3,8 +3,9 @@
 
 import { copyFileSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { openDevice } from 'metal-kv';
-import { encodeDeltaFile, exportLlamaState, importLlamaState } from 'metal-kv/llama';
+import * as main from 'metal-kv';
+import * as llama from 'metal-kv/llama';
+import * as mlx from 'metal-kv/mlx';
 import { pageOf } from '../../scripts/reference/page';
 import { ROOT } from '../../scripts/run';
 import { useScratchDirectory } from '../support/scratch';
@@ -20,10 +21,10 @@ const [preamble, ...examples] = blocksIn(PAGE).filter(({ need }) => !need);
 
 const END = '-- end of an example --';
 
-function importsOf(entry) {
-  const names = Object.keys(require(entry));
-  const own = entry === 'metal-kv' ? names : names.filter((name) => name !== 'MetalKVError');
-  return `import { ${own.join(', ')} } from '${entry}';`;
+/** Imports all that an entry point has, but for what an earlier one has too. */
+function importsOf(entry, exports, earlier = {}) {
+  const names = Object.keys(exports).filter((name) => !(name in earlier));
+  return `import { ${names.join(', ')} } from '${entry}';`;
 }
 
 /** The files that the page names for llama.cpp. */
@@ -34,11 +35,11 @@ async function writeStates() {
   );
   copyFileSync(join(fixtures, 'llama.gguf'), model);
   copyFileSync(join(fixtures, 'llama-f16.bin'), chat);
-  using device = openDevice({ backend: 'cpu' });
-  const { cache, tokens } = await importLlamaState(device, chat, { model });
+  using device = main.openDevice({ backend: 'cpu' });
+  const { cache, tokens } = await llama.importLlamaState(device, chat, { model });
   cache.trim(2);
-  await exportLlamaState(cache, system, { model, tokens: tokens.slice(0, -2), like: chat });
-  await encodeDeltaFile(chat, { path: system }, scratch('chat.delta'), { minSavedBytes: 0 });
+  await llama.exportLlamaState(cache, system, { model, tokens: tokens.slice(0, -2), like: chat });
+  await llama.encodeDeltaFile(chat, { path: system }, scratch('chat.delta'), { minSavedBytes: 0 });
 }
 
 test('the reference is what the JSDoc gives', () => {
@@ -55,7 +56,9 @@ test('a method without an example is refused', () => {
 test('its examples compile under strict, run, and print what they promise', async () => {
   const program = [
     "import { readFileSync } from 'node:fs';",
-    ...['metal-kv', 'metal-kv/llama', 'metal-kv/mlx'].map(importsOf),
+    importsOf('metal-kv', main),
+    importsOf('metal-kv/llama', llama, main),
+    importsOf('metal-kv/mlx', mlx, main),
     ...examples.map(
       ({ line, code }) =>
         `{ ${preamble.code}\n// ${REFERENCE}:${line}\n{\n${code}}\nconsole.log('${END}'); }`,

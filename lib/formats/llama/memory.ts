@@ -38,8 +38,9 @@ export interface EncodedDelta {
 /** Options for `decodeDelta`. */
 export interface DecodeOptions {
   /**
-   * Memory to reuse, at least as long as the state. The result is a view of its start. Filling
-   * gigabytes of new memory takes longer than decoding does.
+   * Memory to reuse, at least as long as the state, since filling gigabytes of new memory takes
+   * longer than decoding does. The result is a view of its start. If the call throws, it is
+   * untouched.
    */
   out?: Uint8Array | undefined;
 }

@@ -47,7 +47,10 @@ export class DiskStore implements PrefixStore {
   readonly #quota: Quota;
   #lastUse = 0;
 
-  /** It touches no file yet. A directory that cannot be used shows in `stats().store`. */
+  /**
+   * A new store touches no file yet. A directory that cannot be used shows in the prefix cache's
+   * `stats().store`.
+   */
   constructor(options: DiskStoreOptions) {
     const given = check.options('options', options, ['directory', 'maxBytes', 'timeout']);
     const { timeout = 10_000 } = given;

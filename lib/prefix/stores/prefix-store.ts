@@ -70,7 +70,9 @@ export interface StoreStats {
   bytesWritten: number;
   /** Entries that failed their check, and were deleted. */
   damaged: number;
-  /** Restores that were cut short by an entry that had been written and was gone. */
+  /**
+   * Restores that were cut short by an entry that had been written and was gone, as after eviction.
+   */
   missing: number;
   /** Look-ups and writes that failed, time-outs included. */
   errors: number;
