@@ -40,6 +40,7 @@ describeBackends('withPrefixCache', (open) => {
     ['float32', { dtype: 'bf16' }],
     ['float16', { dtype: 'q8', groupSize: 32 }],
     ['float32', { dtype: 'q8', valueDtype: 'q4', groupSize: 32 }],
+    ['float32', { dtype: 'q8', groupSize: 32, rotate: true, exactTokens: 4 }],
   ])(
     'gives the plain output over turns, branches and full hits: %s as %j',
     async (type, storage) => {
@@ -85,8 +86,10 @@ describeBackends('withPrefixCache', (open) => {
     expect(await serve([...output, 1])).toMatchObject({ reused: 43 });
   }
 
-  test.each([undefined, { dtype: 'q8', groupSize: 32 }])('reuses from disk, as %j', (storage) =>
-    expectReuseThrough(new DiskStore({ directory: scratch(), maxBytes: 2 ** 24 }), storage),
+  test.each([undefined, { dtype: 'q8', groupSize: 32, rotate: true, exactTokens: 4 }])(
+    'reuses from disk, as %j',
+    (storage) =>
+      expectReuseThrough(new DiskStore({ directory: scratch(), maxBytes: 2 ** 24 }), storage),
   );
 
   (hasRedis ? test : test.skip)('reuses from Redis', async () => {

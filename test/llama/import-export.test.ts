@@ -336,6 +336,13 @@ describeBackends('exportLlamaState', (open) => {
       'ERR_INCOMPATIBLE',
       /has keys 1x32/,
     ],
+    [
+      'rotation',
+      () => filled(2, { dtype: 'q8', groupSize: 32, rotate: true }),
+      {},
+      'ERR_UNSUPPORTED',
+      /with rotate/,
+    ],
     ['latents', latent, {}, 'ERR_INCOMPATIBLE', /has latent 1x16/],
     [
       'a window',
