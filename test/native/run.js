@@ -56,7 +56,7 @@ async function build(name) {
   const folder = join(ROOT, 'build', 'kernel-tests', name);
   mkdirSync(folder, { recursive: true });
   const sources = [
-    ...nativeSources('common').filter((source) => source.startsWith('src-native/cpu/')),
+    ...nativeSources('common').filter((source) => /^src-native\/(core|cpu)\//.test(source)),
     ...readdirSync(__dirname)
       .filter((file) => file.endsWith('.cc'))
       .map((file) => `test/native/${file}`),
