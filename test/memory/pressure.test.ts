@@ -202,6 +202,6 @@ describeBackends('a device under pressure', (open) => {
     using cache = new KVCache(device, { kvHeads: 1, headDim: 1 });
     const { details } = expectError(() => cache.initialize(1, 2 ** 31 - 1), 'ERR_OUT_OF_MEMORY');
     expect(details.neededBytes).toBe(2 ** 34);
-    expectError(() => cache.initialize(1, 2 ** 30), 'ERR_OUT_OF_MEMORY', /pageTokens/);
+    expectError(() => cache.initialize(1, 2 ** 29), 'ERR_OUT_OF_MEMORY', /pageTokens/);
   });
 });

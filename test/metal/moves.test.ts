@@ -4,7 +4,7 @@ import { HiddenCache, KVCache } from 'metal-kv';
 import { describeMetal, describeSimulated } from '../support/devices';
 import { KiB, take } from '../support/values';
 import { awkwardGroups } from './awkward';
-import { appendFromDevice, filledCache } from './harness';
+import { appendFromDevice, filledCache, useStandardGpu } from './harness';
 
 const FLOATS = ['f32', 'f16', 'bf16'];
 
@@ -98,6 +98,7 @@ describeMetal('moves on Metal and on the CPU', (open) => {
 // The simulator backs only the memory that is touched, which a Mac with little of it might not.
 describeSimulated('kernels', (open) => {
   test('reach values that lie past 4 GiB', () => {
+    useStandardGpu();
     const options = { kvHeads: 1, headDim: 4096, valueDim: 4, dtype: 'f32', contiguous: true };
     const device = open({ memoryLimit: 5 * 2 ** 30 });
     using cache = new KVCache(device, { ...options, maxTokens: 2 ** 18 + 1 });
