@@ -95,7 +95,7 @@ describeBackends('snapshots', (open) => {
   test('a schedule needs ascending offsets and one row, and ends with a reset', () => {
     using cache = filled(open(), 3);
     expectError(() => cache.prepareSnapshots([5, 4]), 'ERR_INVALID_ARGUMENT', /ascending/);
-    expectError(() => cache.prepareSnapshots([2]), 'ERR_OUT_OF_RANGE', /fill/);
+    expectError(() => cache.prepareSnapshots([2]), 'ERR_OUT_OF_RANGE', /row's length, 3/);
     cache.prepareSnapshots([4]);
     expectError(() => cache.prepareSnapshots([5]), 'ERR_STATE', /already/);
     expectError(() => cache.mergeRows([cache]), 'ERR_STATE', /one row/);
