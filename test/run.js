@@ -7,11 +7,14 @@ const { buildSimulator, canBuildSimulator } = require('../tools/metal-sim/build'
 
 const NO_SIMULATOR = 'the simulator needs clang 19 or later';
 
-/** Soaks, fuzzing, gibibytes, processes that are killed, and the tests of the simulator itself. */
+/** Soaks, fuzzing, large files and stores, killed processes, and the tests of our own tools. */
 const SLOW = [
   '**/test/hardening/{fuzz,process,scale}.test.ts',
   '**/test/files/crashes.test.ts',
-  '**/test/prefix/soak.test.ts',
+  '**/test/prefix/{interleaving,soak}.test.ts',
+  '**/test/stores/{quota,redis-clients}.test.ts',
+  '**/test/{cli/llama,llama/sharing}.test.ts',
+  '**/test/api/*.test.ts',
   '**/test/metal-sim/*.test.ts',
 ];
 

@@ -13,11 +13,14 @@ const PLACES = (
 ).split(' ');
 
 const questionOf = (place: string): string => `\nThe secret code of the ${place} is`;
-const codeOf = (index: number): string => ` ${10_000 + (((index + 1) * 48_271) % 90_000)}`;
+const codeOf = (index: number): string =>
+  ` ${20 + 5 * index}${10_000 + (((index + 1) * 48_271) % 90_000)}`;
+/** A small model mixes the places up, even in f32. So a question ends with a space and two digits. */
+const CUE_TOKENS = 3;
 
 /**
- * Spreads a code of five digits for each place over the first half of the text, and asks for each
- * after the whole of it. A code counts as recalled if greedy decoding would give all of its digits.
+ * Spreads a code of seven digits for each place over the first half of the text, and asks for each
+ * after the whole of it. A code counts as recalled if greedy decoding would give the other five.
  */
 export async function recall(
   model: Model,
@@ -35,7 +38,8 @@ export async function recall(
 
   let [recalled, loss] = [0, 0];
   for (const [i, place] of PLACES.entries()) {
-    const [question, code] = [questionOf(place), codeOf(i)].map((part) => tokenizer.encode(part));
+    const code = tokenizer.encode(codeOf(i));
+    const question = [...tokenizer.encode(questionOf(place)), ...code.splice(0, CUE_TOKENS)];
     using branch = cache.fork();
     const asked = [...question, ...code.slice(0, -1)];
     const predictions = await read(model, branch, asked, question.length - 1);

@@ -86,7 +86,7 @@ class Visibility {
   // The stored position from which queries differ by branch; kHidden if there is no tree.
   uint32_t treeStart() const { return run_.tree.empty() ? kHidden : run_.position; }
 
-  // In logical positions, and only of the operation's portion. It may be empty: `first` is then `end`.
+  // In logical positions, and only of the operation's portion. If empty, `first` is `end`.
   Sight sightOf(uint32_t query) const {
     Sight sight = wholeSightOf(query);
     const uint32_t end = positionOf(query) + 1;

@@ -17,7 +17,8 @@ void add(TokenBatch& batch, const Segment& segment, uint32_t done, uint32_t coun
                          segment.row,
                          segment.column + done,
                          segment.position + done};
-  for (size_t i = 0; i < planes.size() && segment.buffer != nullptr; ++i) {
+  const size_t addressed = segment.buffer == nullptr ? 0 : planes.size();
+  for (size_t i = 0; i < addressed && i < kMaxPlanes; ++i) {
     const uint64_t offset = segment.offsets[planes[i].index] + done * planes[i].stride;
     entry.planes[i] = batch.bindings.addressOf(*segment.buffer, offset);
   }

@@ -338,7 +338,7 @@ describeBackends('exportLlamaState', (open) => {
     ],
     [
       'rotation',
-      () => filled(2, { dtype: 'q8', groupSize: 32, rotate: true }),
+      () => filled(2, { headDim: 64, dtype: 'q8', rotate: true }),
       {},
       'ERR_UNSUPPORTED',
       /with rotate/,

@@ -63,7 +63,7 @@ describeBackends('attention', (open) => {
 
   test('can be causal in a step with spans', () => {
     using cache = new KVCache(open(), HEADS);
-    using _step = cache.beginStep({ lengths: [6], bidirectional: [{ row: 0, start: 1, end: 5 }] });
+    using step = cache.beginStep({ lengths: [6], bidirectional: [{ row: 0, start: 1, end: 5 }] });
     const input = randomInput([1, 6, 2, 64], seeded(1));
     cache.append(input, input);
     const tokens = chunks(input.data, 128);
@@ -71,6 +71,7 @@ describeBackends('attention', (open) => {
       attendToken(query, tokens.slice(0, p + 1), tokens.slice(0, p + 1), HEADS);
     expect(errorOf(cache, 6, { causal: true }, reference)).toBeLessThan(1e-5);
     expect(errorOf(cache, 6, {}, reference)).toBeGreaterThan(1e-3);
+    step.commit();
   });
 
   test('in chunks holds no more memory than a window', () => {

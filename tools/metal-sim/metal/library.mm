@@ -118,7 +118,7 @@ bool metalsim::registerShader(const Shader* shader) {
   if (options == nil || options.fastMathEnabled) {
     return refuse(error, "fast math is on, so Metal may assume that there is no NaN or infinity");
   }
-  if (options.languageVersion == MTLLanguageVersion{}) {
+  if (static_cast<NSUInteger>(options.languageVersion) == 0) {
     return refuse(error, "the language version is not set, so it depends on how Node was linked");
   }
   const std::string injected = currentSettings().compileError;
