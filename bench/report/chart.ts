@@ -26,8 +26,9 @@ export const CHARTS: Chart[] = [
   },
   {
     suite: 'serve',
-    title: 'Many chats at once: output',
-    shows: ({ unit }) => unit === 'token/s',
+    title: 'Eight chats at once',
+    shows: ({ unit, reference }) =>
+      unit === 'token/s' && reference.name.startsWith('node-llama-cpp'),
   },
   {
     suite: 'decode',

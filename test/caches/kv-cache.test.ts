@@ -225,4 +225,30 @@ describeBackends('KVCache', (open) => {
     cache.reset();
     expect(cache.device.memory().usedBytes).toBe(32 * 8);
   });
+
+  const RING = { kvHeads: 1, headDim: 1, window: 4, sinks: 1, rewindSlack: 1, contiguous: true };
+
+  test('beginWrite refuses more tokens than a ring has slots', () => {
+    using cache = new KVCache(open(), RING);
+    const error = expectError(() => cache.beginWrite(7), 'ERR_CAPACITY', /lap .* 5 slots/);
+    expect([error.details, cache.batchSize]).toEqual([{ row: 0, bound: 6 }, 0]);
+  });
+
+  test('commitWrite captures the scheduled snapshots whose windows are still in the ring', () => {
+    using cache = new KVCache(open(), RING);
+    write(cache, range(0, 10));
+    cache.prepareSnapshots([11, 13]);
+    cache.beginWrite(4);
+    cache.commitWrite();
+    const [overwritten, kept] = cache.takeSnapshots();
+    using snapshot = kept;
+    expect([overwritten, snapshot.end]).toEqual([null, 13]);
+  });
+
+  test('attend refuses heads that are too large for its kernels', () => {
+    using cache = new KVCache(open(), { kvHeads: 1, headDim: 4097 });
+    const token = { data: new Float32Array(4097), shape: [1, 1, 1, 4097] };
+    cache.append(token, token);
+    expectError(() => cache.attend(token), 'ERR_UNSUPPORTED', /at most 4096/);
+  });
 });

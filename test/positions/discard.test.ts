@@ -170,3 +170,22 @@ describeBackends('after a discard, a PrefixCache', (open) => {
     expect(await keptOf(cache, shifted)).toBe(70);
   });
 });
+
+describeBackends('discard in a model whose layers share a cache', (open) => {
+  const [first, second] = [rope, { ...rope, interleaved: true }];
+
+  test.each([
+    ['each decoder layer', [null, first, second, null]],
+    ['each cache', [first, second]],
+  ])('takes a RoPE for %s', (_, ropes) => {
+    const device = open();
+    const subjects = [1, 2].map((seed) => filled(device, { ...HEADS, dtype: 'f32' }, 8, seed));
+    const layers = subjects.map(({ cache }) => cache);
+    using model = new ModelCache(layers, { decoderLayers: [null, 0, 1, 0] });
+    model.discard(0, 3, { rope: ropes });
+    [first, second].forEach((own, i) => {
+      const wanted = subjects[i].keys.slice(3).flatMap((key) => turned(key, 64, own, -3));
+      expect(maxError(tokensIn(layers[i]).keys.flat(), wanted)).toBeLessThan(1e-6);
+    });
+  });
+});
