@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "cpu/host.h"
-#include "cpu/rotation.h"
+#include "cpu/kernels.h"
 
 namespace metalkv::test {
 namespace {
@@ -183,7 +183,7 @@ void rotations(Fixture& f) {
     std::vector<float> values(format.width());
     std::generate(values.begin(), values.end(), [&] { return f.unitValue(); });
     std::vector<float> rotated = values;
-    cpu::rotate(rotated.data(), rotated.size(), block);
+    cpu::fastestKernels().rotation.rotate(rotated.data(), rotated.size(), block);
     expect(rotated == rotatedAsStored(values, format), "a rotation takes the documented steps");
     for (uint32_t i = 0; i < values.size(); i++) {
       double sum = 0;
