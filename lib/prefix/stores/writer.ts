@@ -69,8 +69,8 @@ export async function writePrompt(connection: Connection, job: Job): Promise<boo
   const { scheme, prompt, end, checkpoint } = job.chain;
   const addresses = new Addresses(scheme, prompt, end);
   if (checkpoint && !isWhole(checkpoint.image, 'window')) return false;
-  const withCopies =
-    scheme.hasExactCopies && checkpoint?.image.end === end && isWhole(checkpoint.image, 'exact');
+  const copies = scheme.hasExactCopies ? job.chain.checkpointAt(end) : undefined;
+  const withCopies = copies !== undefined && isWhole(copies.image, 'exact');
   const { units, complete } = await unitsThatFit(
     connection,
     unitsOf(connection, addresses, withCopies),
