@@ -226,3 +226,19 @@ for (const type of ['qwen3', 'mistral']) {
     assert.equal((await server.ask([...prompts[2], 1, 2, 3], 1)).reused >= 22, true);
   });
 }
+
+testBackends(
+  'short of memory, chats that outgrow their context all come to their end',
+  async (device) => {
+    await using server = await serve(device, { contextTokens: 96 });
+    const prompts = Array.from({ length: 8 }, (_, i) => promptOf(i, 90));
+    const results = await Promise.all(prompts.map((prompt) => server.ask(prompt, 12)));
+    assert.deepEqual(
+      results.map(({ tokens }) => tokens.length),
+      prompts.map(() => 12),
+    );
+    const { shifts, preemptions } = server.totals;
+    assert.ok(shifts > 0 && preemptions > 0, `${shifts} shifts, ${preemptions} preemptions`);
+  },
+  SMALL_DEVICE,
+);
