@@ -1,7 +1,7 @@
 // The simple kernel, which runs any attention on any GPU: with any head size and alignment, and
 // without SIMD-group functions if need be.
 //
-// A threadgroup takes up to 32 query vectors that share a KV head, so that each token is loaded and
+// A threadgroup takes up to 16 query vectors that share a KV head, so that each token is loaded and
 // converted once for them all. tile.h tells how its threads share the work.
 
 #include "cursor.h"

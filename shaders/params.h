@@ -152,7 +152,8 @@ struct CopyParams {
 // ---- Attention
 
 // A tile is a block of query vectors against a block of tokens, taken a chunk of values at a time.
-METALKV_CONSTANT uint32_t kTileVectors = 32;
+// It fits half of the 32 KB of threadgroup memory, since Metal's shader validation doubles it.
+METALKV_CONSTANT uint32_t kTileVectors = 16;
 METALKV_CONSTANT uint32_t kTileTokens = 32;
 METALKV_CONSTANT uint32_t kTileChunk = 64;
 METALKV_CONSTANT uint32_t kMaxValueChunks = 8;  // longer values are shared between threadgroups

@@ -50,13 +50,15 @@ export interface Addon {
   download: Send<boolean>;
   prefault: Send<Promise<void>>;
   prepare: Send<Promise<void>>;
+  /** Emits the warnings that `prepare` has left. `run` does so too. */
+  warn(device: NativeHandle): void;
   synchronize(device: NativeHandle): void;
   /** The ticket that ends all queued work, or 0 if there is none. */
   flush(device: NativeHandle): number;
   finished(device: NativeHandle, ticket: number): Promise<void>;
 }
 
-const INTERFACE_VERSION = 5;
+const INTERFACE_VERSION = 6;
 const ROOT = join(__dirname, '..', '..');
 
 /** An addon, and the file that it came from. */

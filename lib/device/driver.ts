@@ -215,6 +215,7 @@ export class Driver implements Backing {
     await this.send(this.addon.prepare).catch((error: unknown) =>
       Promise.reject(this.translate(error)),
     );
+    if (!this.closed) this.call(() => this.addon.warn(this.handle));
   }
 
   /** In order with queued work. It blocks only if that touches the ranges and they are large. */

@@ -7,8 +7,10 @@ import type { Context } from './context';
 import { Plane } from './dtype';
 import type { Dense } from './packet';
 
-const TOKENS = 5;
-const DIM = 64;
+/** Enough for Metal to split the row, and to merge the parts. */
+const TOKENS = 70;
+/** So that all fits the smallest buffer, of 16 KiB. */
+const DIM = 8;
 
 /** Multiples of 1/8 in [-1, 1], which f16 holds exactly. */
 function pattern(length: number, step: number): Float32Array {
@@ -25,7 +27,7 @@ export function probe({ driver, pool, name }: Context): void {
 
   // Inputs and then results lie in one block, each as keys, values, and one more token.
   const bytes = expected.byteLength;
-  const blocks = pool.allocate('tensors', 2 * bytes, 2);
+  const blocks = [2 * bytes, shape.bytes].flatMap((size) => pool.allocate('tensors', size, 1));
   const [block] = blocks;
   const dense = (half: number, part: number): Dense => ({
     source: block,

@@ -16,7 +16,7 @@ namespace metalkv {
 namespace {
 
 // lib/device/addon.ts refuses an addon that was built for another version of this interface.
-constexpr int kInterfaceVersion = 5;
+constexpr int kInterfaceVersion = 6;
 
 constexpr uint64_t kMaxThreads = 256;
 
@@ -148,6 +148,11 @@ void emitWarnings(Napi::Env env, Backend& backend) {
   }
 }
 
+napi_value warn(const Napi::CallbackInfo& info) {
+  emitWarnings(info.Env(), openDeviceOf(info[0])->backend());
+  return nullptr;
+}
+
 napi_value allocate(const Napi::CallbackInfo& info) {
   Device& device = *openDeviceOf(info[0]);
   auto buffer = device.backend().allocate(bufferSizeOf(info[1], "bytes", kMaxSafeInteger));
@@ -255,6 +260,7 @@ void defineAll(Napi::Env env, Napi::Object exports) {
   define<stats>(exports, "stats");
   define<headroom>(exports, "headroom");
   define<prepare>(exports, "prepare");
+  define<warn>(exports, "warn");
   define<allocate>(exports, "allocate");
   define<adopt>(exports, "adopt");
   define<release>(exports, "release");

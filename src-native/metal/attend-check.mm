@@ -17,7 +17,7 @@ namespace metalkv::mtl {
 namespace {
 
 // More than one block of tokens, SIMD group and matrix of vectors, and no whole number of any.
-constexpr uint32_t kTokens = 19;
+constexpr uint32_t kTokens = 35;
 constexpr uint32_t kVectors = 9;
 
 constexpr float kTolerance = 1e-4F;

@@ -169,7 +169,7 @@ std::optional<AttendKernel> AttendKernels::checked(const char* name, const Const
                                                    AttendKernel kernel) const {
   const auto adopt = [&](const Pipeline& pipeline) {
     kernel.pipeline = &pipeline;
-    kernel.maxThreads = std::min(kernel.maxThreads, pipeline.maxThreads);
+    kernel.maxThreads = std::clamp(pipeline.maxThreads, kernel.minThreads, kernel.maxThreads);
   };
   const Pipeline* pipeline =
       pipelines_.getChecked(name, constants, kernel.minThreads, [&](const Pipeline& candidate) {

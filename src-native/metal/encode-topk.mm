@@ -115,7 +115,7 @@ class TopKEncoder {
   void score(const Query* queries, std::vector<gpu::TopKTask> tasks) {
     const Pipeline& pipeline = scoringPipeline(context_.pipelines, op_.keys.dtype);
     const uint32_t threads = powerOfTwoFor(uint64_t{4} * op_.queries.heads, gpu::kShuffleWidth,
-                                           std::min(gpu::kMaxLanes, pipeline.maxThreads));
+                                           std::min(4 * gpu::kTileVectors, pipeline.maxThreads));
 
     for (const KeyTable& table : tables_) {
       uint64_t tokens = 0;

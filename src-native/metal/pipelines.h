@@ -22,7 +22,8 @@ using Constants = std::array<uint32_t, gpu::kConstantCount>;
 
 struct Pipeline {
   id<MTLComputePipelineState> state;
-  uint32_t maxThreads = 0;  // a power of two, and at least gpu::kShuffleWidth
+  uint32_t threadLimit = 0;  // at least gpu::kShuffleWidth; with many registers, often 384 or 448
+  uint32_t maxThreads = 0;   // that, rounded down to a power of two
   uint32_t simdWidth = 0;
 };
 

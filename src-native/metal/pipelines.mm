@@ -53,9 +53,9 @@ const Pipeline* Pipelines::getChecked(const char* kernel, const Constants& const
   const Pipeline* pipeline = nullptr;
   try {
     pipeline = &get(kernel, constants);
-    if (pipeline->simdWidth != gpu::kShuffleWidth || pipeline->maxThreads < threads) {
+    if (pipeline->simdWidth != gpu::kShuffleWidth || pipeline->threadLimit < threads) {
       // Smaller heads may need fewer threads of the same pipeline, so this is no verdict on it.
-      warn(kernel, "it runs at most " + std::to_string(pipeline->maxThreads) +
+      warn(kernel, "it runs at most " + std::to_string(pipeline->threadLimit) +
                        " threads, in SIMD groups of " + std::to_string(pipeline->simdWidth));
       return nullptr;
     }
@@ -110,11 +110,11 @@ Pipeline Pipelines::make(const char* kernel, const Constants& constants) const {
                                                                              error:&error];
   if (state == nil) throw refusal(describe(error));
 
-  const auto maxThreads = static_cast<uint32_t>(state.maxTotalThreadsPerThreadgroup);
-  if (maxThreads < gpu::kShuffleWidth) {
-    throw refusal("it may run only " + std::to_string(maxThreads) + " threads in a threadgroup");
+  const auto limit = static_cast<uint32_t>(state.maxTotalThreadsPerThreadgroup);
+  if (limit < gpu::kShuffleWidth) {
+    throw refusal("it may run only " + std::to_string(limit) + " threads in a threadgroup");
   }
-  return {state, std::bit_floor(maxThreads), static_cast<uint32_t>(state.threadExecutionWidth)};
+  return {state, limit, std::bit_floor(limit), static_cast<uint32_t>(state.threadExecutionWidth)};
 }
 
 }  // namespace metalkv::mtl

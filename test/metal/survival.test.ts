@@ -285,6 +285,15 @@ describeSimulated('a fast kernel that is unfit', (open) => {
     expect(maxError(attendRandom(open(), { ...shape, queries }), expected)).toBeLessThan(1e-5);
   });
 
+  test('is warned of by warmUp', () => {
+    const program = `
+      const { KVCache, openDevice } = require('metal-kv');
+      process.on('warning', ({ code }) => console.log(code));
+      new KVCache(openDevice(), { kvHeads: 1, headDim: 8 }).warmUp({ queryHeads: 1 });`;
+    const env = { ...environmentFor('metal'), METAL_SIM: '{"matrices": "wrong"}' };
+    expect(runNode(['-e', program], { env }).stdout).toBe('METAL_KV_FALLBACK\n');
+  });
+
   test('is warned of once', () => {
     const program = `
       const { KVCache, openDevice } = require('metal-kv');
@@ -300,5 +309,39 @@ describeSimulated('a fast kernel that is unfit', (open) => {
     expect(runNode(['-e', program], { env }).stdout).toMatch(
       /^METAL_KV_FALLBACK .* cannot use kv_attend_matrix, .*: it gave \S+ where \S+ is right\n$/,
     );
+  });
+});
+
+describeSimulated("a real GPU's limits", (open) => {
+  /** The kernels of a sparse latent attention. */
+  function kernelsOfLatents(device) {
+    using cache = new MLACache(device, { kvLoraRank: 512, ropeHeadDim: 64, dsa: { headDim: 8 } });
+    const input = (...shape) => randomInput([1, 1, ...shape], random);
+    cache.append(input(512), input(64), input(8));
+    return observe(device, () => {
+      cache.selectTopK(input(64, 8), input(64), 1).dispose();
+      cache.attend(input(2, 512), input(2, 64), { scale: 1 }).dispose();
+    }).kernels;
+  }
+
+  test('are met by the probe, which merges the parts of a row, in the least memory', () => {
+    useStandardGpu();
+    simulator.resetCounters();
+    open({ memoryLimit: 64 * 1024 });
+    expect(Object.keys(simulator.counters().kernels)).toContain('kv_attend_merge');
+  });
+
+  test('leave the matrix kernel its 288 threads, where a pipeline may have 384', () => {
+    useStandardGpu();
+    simulator.configure({ maxThreadsPerPipeline: 384 });
+    expect(Object.keys(kernelsOfLatents(open()))).toContain('kv_attend_matrix');
+  });
+
+  test('hold the kernels that have no fallback, though shader validation doubles their memory', () => {
+    simulator.configure({ matrices: 'absent' });
+    const kernels = kernelsOfLatents(open());
+    for (const name of ['kv_attend_tile', 'kv_topk_score', 'kv_topk_choose']) {
+      expect(2 * kernels[name].threadgroupMemory).toBeLessThanOrEqual(32768);
+    }
   });
 });
