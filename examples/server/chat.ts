@@ -1,5 +1,6 @@
 // From a request's messages to the text of its answers, whichever engine runs the model.
 
+import { ContextWindow } from './context-window.ts';
 import { type Engine, PromptTooLongError } from './engines/engine.ts';
 import { type ChatRequest, RequestError } from './request.ts';
 import { TextStream } from './text.ts';
@@ -61,10 +62,11 @@ export class Chat {
     if (prompt.length === 0) throw refusal('The messages have no tokens');
     const { contextLength, shiftsContext } = this.engine;
     if (prompt.length < contextLength) return prompt;
-    // Earlier messages may be forgotten, but a question that is too long by itself is refused.
+    // Earlier messages may be forgotten, but no part of the last one.
     if (shiftsContext && messages.length > 1) {
-      this.#promptOf(messages.slice(-1));
-      return prompt;
+      const window = new ContextWindow(contextLength);
+      const afterGap = window.fit(prompt).length - window.gap.start;
+      if (this.#promptOf(messages.slice(-1)).length <= afterGap) return prompt;
     }
     const sizes = `${prompt.length} tokens, and the model's context has ${contextLength}`;
     throw new PromptTooLongError(`The messages have ${sizes}`);

@@ -1,6 +1,6 @@
 // Continuous batching. Every running answer is a row of one cache, and each forward pass is one step
 // of that cache. A step mixes rows that decode, rows that check drafts, and chunks of prompts, so
-// requests come and go between any two tokens and a long prompt holds up nobody.
+// requests come and go between any two tokens, and a long prompt does not stop the running answers.
 
 import { type ErrorCode, MetalKVError, type PrefixCache } from 'metal-kv';
 
@@ -54,7 +54,7 @@ export class Scheduler implements Disposable {
   /** In the order of the batch's rows, which is oldest first. */
   #running: Sequence[] = [];
   #waiting: Sequence[] = [];
-  /** Memory has run short, so admitting is pointless until an answer ends. */
+  /** Memory has run short, so admitting is pointless until a job ends. */
   #full = false;
   #serving = false;
 
@@ -269,6 +269,7 @@ export class Scheduler implements Disposable {
   /** Ends what is done or cancelled. Its rows go to the prefix cache, for the next turn. */
   async #retire(): Promise<void> {
     const isOver = ({ done, job }: Sequence) => done || job.signal?.aborted;
+    if (this.#waiting.some(isOver)) this.#full = false;
     for (const sequence of this.#waiting.filter(isOver)) end(sequence);
     this.#waiting = this.#waiting.filter((sequence) => !isOver(sequence));
 

@@ -44,7 +44,7 @@ export const USAGE = `Usage: npm run serve -- [options]
   --engine NAME     ${ENGINES.join(', ')} (${OPTIONS.engine.default})
   --model NAME      a chat model on the hub, or its folder (${OPTIONS.model.default})
   --revision NAME   its branch or commit; stored prefixes belong to one (${OPTIONS.revision.default})
-  --kv TYPE         how keys and values are stored: ${STORAGE.join(', ')} (as the model gives them)
+  --kv TYPE         how keys and values are stored: ${STORAGE.join(', ')} (the model's own type)
   --port NUMBER     on 127.0.0.1; 0 takes a free one (${OPTIONS.port.default})
   --store FOLDER    where prefixes outlive the process (~/.cache/metal-kv/server)
   --memory-mib N    the most prefixes to keep in memory (${OPTIONS['memory-mib'].default})

@@ -90,6 +90,7 @@ test('a chat may outgrow the context, but one message may not', async () => {
   assert.deepEqual([usage.prompt_tokens, usage.completion_tokens], [65, 40]);
   assert.equal((await small.settledMetrics()).engine_shifts_total, 2);
   await assert.rejects(small.create([...chat, user('c'.repeat(40))]), /context has 40/);
+  await assert.rejects(small.create([...chat, user('c'.repeat(34))]), /context has 40/);
 });
 
 test('a request that it cannot honour is refused, with the cause, a code and the field', async () => {

@@ -151,6 +151,25 @@ testBackends('a cancelled job stops at once, wherever it is', async (device) => 
 });
 
 testBackends(
+  'a job that is cancelled while it waits for memory holds up no other',
+  async (device) => {
+    await using server = await serve(device);
+    const hangUp = new AbortController();
+    let produced = 0;
+    const watch = ({ length }) => (produced = length) === 5 && hangUp.abort();
+    const running = server.ask(promptOf(1, 5), 60, { watch });
+    const { availableBytes } = device.memory();
+    using probe = server.model.newCache(device);
+    const tooMany = Math.floor(availableBytes / probe.bytesPerToken());
+    const large = server.ask(promptOf(2, tooMany), 1, { signal: hangUp.signal });
+    await server.ask(promptOf(3, 5), 1);
+    assert.ok(produced >= 5 && produced < 10);
+    await Promise.all([running, large]);
+  },
+  SMALL_DEVICE,
+);
+
+testBackends(
   'a fault in a step fails the jobs at hand, and the next one is served',
   async (device) => {
     await using server = await serve(device);
