@@ -278,8 +278,7 @@ export abstract class Cache extends Handle {
    * ```
    */
   reset(): void {
-    this.#ready('reset', UNLOCKED);
-    for (const layer of this.#stack.layers) layer.reset();
+    this.#ready('reset', UNLOCKED).reset();
   }
 
   /**
@@ -535,7 +534,8 @@ export abstract class Cache extends Handle {
 
   /**
    * The bytes that dropping a row would free, or leave to a `PrefixCache` to evict. Pages that it
-   * shares with other rows do not count. It tells a scheduler which row is worth preempting.
+   * shares with other rows do not count. It tells a scheduler which row is worth preempting. Pages
+   * that `initialize` has reserved count too, and go back to that reserve.
    *
    * @example
    * ```ts
@@ -683,7 +683,8 @@ export abstract class Cache extends Handle {
   /**
    * Puts a snapshot's tokens back. The cache keeps its own positions before the snapshot's start,
    * and takes the snapshot's from there up to `target`, which is by default the snapshot's end. A
-   * snapshot can be restored any number of times, in any cache of the same geometry.
+   * window comes whole from the snapshot. A snapshot can be restored any number of times, in any
+   * cache of the same geometry.
    *
    * It returns false, and changes nothing, if that would leave a gap, if `target` is past the
    * snapshot's end, or if the window or recurrent state at `target` was not saved. With `null`, or
@@ -790,7 +791,7 @@ export abstract class Cache extends Handle {
     }
     stack.assertCan('rewind');
     const targets = rewindTargets(stack.layers, given);
-    return targets && (() => targets.forEach((positions, i) => stack.layers[i].rewind(positions)));
+    return targets && (() => stack.rewind(targets));
   }
 
   #copyOf(choose: (rows: readonly Row[]) => readonly Row[]): this {

@@ -52,7 +52,9 @@ export function queriesOf(layer: Layer, name: string, input: unknown, dim: numbe
     return operandOf(context, name, input);
   }
   const { tokens } = activity.layout;
-  const heads = input.length / (tokens * dim);
+  // No tokens say nothing of their heads.
+  const isEmpty = tokens === 0 && input.length === 0;
+  const heads = isEmpty ? layer.spec.planes[0].heads : input.length / (tokens * dim);
   if (heads >= 1 && Number.isInteger(heads))
     return tokensOf(context, input, { name, heads, dim }, 1);
   const what = `a multiple of ${tokens * dim} (${tokens} tokens with heads of ${dim})`;

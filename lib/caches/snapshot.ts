@@ -70,10 +70,7 @@ export class Snapshot extends Handle {
       return at <= start ? [null, new Snapshot(image)] : [new Snapshot(image), null];
     }
     assertOneRow('split', image);
-    const before = image.derive(start, at, (layer) =>
-      layer.isCheckpoint ? layer.empty() : layer.slice(start, at),
-    );
-    const after = image.derive(at, end, (layer) => layer.slice(at, end));
+    const [before, after] = image.split(at);
     this.dispose();
     return [new Snapshot(before), new Snapshot(after)];
   }
@@ -100,7 +97,7 @@ export class Snapshot extends Handle {
       }
       assertOneRow('merge', first);
     }
-    const merged = first && second && new Snapshot(Image.concat([first, second]));
+    const merged = first && second && new Snapshot(Image.concat(first, second));
     parent?.dispose();
     child?.dispose();
     return merged;

@@ -50,7 +50,7 @@ export class Pool {
     return this.slabs.totals.evictableBytes;
   }
 
-  /** Demands of any shape fit, if their `bytesNeeded` is no more than this. Others may. */
+  /** Demands of any shape fit, if with their rounding they need no more than this. Others may. */
   get availableBytes(): number {
     this.drain();
     this.slabs.measureCeiling();
@@ -67,11 +67,6 @@ export class Pool {
 
   get bytesCopied(): number {
     return this.slabs.bytesCopied;
-  }
-
-  /** What the demands take out of `availableBytes`, with their rounding. */
-  bytesNeeded(demands: readonly Demand[]): number {
-    return this.slabs.bytesNeeded(demands);
   }
 
   /** Whether one transaction could allocate all of the demands now. */

@@ -25,7 +25,10 @@ export function discard(
         if (oldest === null) throw lostWindow(number, index, gap);
         planDiscard(layer, row, gap, oldest, ropes.get(layer), tx);
       }
-      tx.onCommit(() => layer.changed());
+      tx.onCommit(() => {
+        layer.schedule?.forgetAfter(gap.start);
+        layer.changed();
+      });
     });
   });
 }

@@ -1,12 +1,13 @@
 // Immutable ranges of layers: what snapshots, the prefix tree and files are made of.
 
 import type { Context, Resource } from '../device/context';
-import type { Page, Range } from '../memory/page';
+import type { Page } from '../memory/page';
 import type { PageSupply } from '../memory/supply';
 import { Transaction } from '../memory/transaction';
 import { roundDown } from '../util/numbers';
-import { PagedRow } from './paged-row';
-import { FullRetention } from './retention';
+import { joinCopies } from './exact-copies';
+import { PagedRow, pagesFor } from './paged-row';
+import { ExactRetention, FullRetention } from './retention';
 import { rangesOf, type Row, type RowRange } from './row';
 import type { LayerSpec } from './spec';
 
@@ -78,6 +79,14 @@ export class LayerImage {
     return image;
   }
 
+  /** Its checkpoint at `end`, for an image that begins with `earlier`, and at `start` goes on with this. */
+  following(earlier: LayerImage, start: number, end: number): LayerImage {
+    const { retention } = this.spec;
+    if (!(retention instanceof ExactRetention)) return this.slice(start, end);
+    const copies = joinCopies(retention, earlier.rows.at(0), this.rows.at(0), { start, end });
+    return this.made(copies.ranges, end, copies.oldest);
+  }
+
   /** Whether a cache can go on from `position`, given all the ranges before this one. */
   canResume(position: number): boolean {
     return this.rows.length > 0 && this.spec.retention.canResume(this.rows[0], position);
@@ -86,11 +95,7 @@ export class LayerImage {
   /** The pages that a row needs in order to go on from `length`, in bytes. */
   bytesAt(length: number): number {
     const { slots, bytes } = this.supply.shape;
-    const pagesOf = ({ start, end }: Range): number =>
-      Math.ceil(end / slots) - Math.floor(start / slots);
-    return this.spec.retention
-      .neededAt(length)
-      .reduce((sum, range) => sum + pagesOf(range) * bytes, 0);
+    return pagesFor(this.spec.retention.neededAt(length), slots) * bytes;
   }
 
   /**
@@ -129,9 +134,9 @@ export class LayerImage {
     for (const row of this.rows.splice(0)) row.release();
   }
 
-  private made(ranges: readonly RowRange[], length: number): LayerImage {
+  private made(ranges: readonly RowRange[], length: number, oldest = 0): LayerImage {
     const image = this.empty();
-    Transaction.run((tx) => image.planRanges(ranges, length, 0, tx));
+    Transaction.run((tx) => image.planRanges(ranges, length, oldest, tx));
     return image;
   }
 
@@ -192,13 +197,23 @@ export class Image implements Resource {
     ];
   }
 
-  /** A chain as one image, with the windows of its last. It leaves the chain as it is. */
-  static concat(chain: readonly Image[]): Image {
-    const [{ start }, last] = [chain[0], chain[chain.length - 1]];
-    return last.derive(start, last.end, (layer, i) =>
+  /** Its parts before and after `at`. Windows and states go to the second. It stays as it is. */
+  split(at: number): [Image, Image] {
+    const { start, end } = this;
+    return [
+      this.derive(start, at, (layer) =>
+        layer.spec.retention.needsCheckpoints ? layer.empty() : layer.slice(start, at),
+      ),
+      this.derive(at, end, (layer) => layer.slice(at, end)),
+    ];
+  }
+
+  /** Two adjacent images as one, with the windows of the second. They stay as they are. */
+  static concat(first: Image, second: Image): Image {
+    return second.derive(first.start, second.end, (layer, i) =>
       layer.isCheckpoint
-        ? layer.slice(last.start, last.end)
-        : layer.joined(chain, i, start, last.end),
+        ? layer.following(first.layers[i], second.start, second.end)
+        : layer.joined([first, second], i, first.start, second.end),
     );
   }
 

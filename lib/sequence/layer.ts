@@ -17,7 +17,7 @@ export const MAX_BATCH = 65536;
 
 /**
  * The rows of one layer of any kind: all the state behind a cache. Its methods trust their
- * arguments. Those named `plan` may still run out of memory; the others cannot fail.
+ * arguments. Of those that change it, only those named `plan` can fail, for lack of memory.
  */
 export class Layer {
   rows: Row[] = [];
@@ -34,7 +34,7 @@ export class Layer {
   private quota: { rows: number; pages: number } | null = null;
   /** The spare pages that the quota owes its rows. */
   private owed = 0;
-  private longest = { version: 0, length: 0 };
+  private lengths = { version: 0, longest: 0, sum: 0 };
   private readonly pinned = new Set<Block>();
 
   constructor(
@@ -48,12 +48,12 @@ export class Layer {
   }
 
   get offset(): number {
-    const { longest } = this;
-    if (longest.version !== this.version) {
-      longest.version = this.version;
-      longest.length = this.rows.reduce((most, row) => Math.max(most, row.length), 0);
-    }
-    return longest.length;
+    return this.measure().longest;
+  }
+
+  /** The lengths of its rows together. It grows with every append, whichever rows take tokens. */
+  get progress(): number {
+    return this.measure().sum;
   }
 
   get hasQuota(): boolean {
@@ -144,7 +144,9 @@ export class Layer {
   ): void {
     if (bound > this.spec.maxTokens) {
       const what = `at most the cache's maxTokens, ${this.spec.maxTokens},`;
-      throw expected('maxSequenceLength', what, bound, 'ERR_CAPACITY');
+      const { message } = expected('maxSequenceLength', what, bound);
+      const details = { row: 0, bound: this.spec.maxTokens };
+      throw new MetalKVError('ERR_CAPACITY', message, { details });
     }
     const quota = this.spec.contiguous
       ? null
@@ -199,13 +201,14 @@ export class Layer {
 
   /** It looks at none of the rows that are there, so that admitting one costs the same in any batch. */
   addRows(rows: readonly Row[]): void {
-    let { offset } = this;
+    const lengths = this.measure();
     for (const row of rows) {
       const index = this.rows.push(row) - 1;
-      offset = Math.max(offset, row.length);
+      lengths.longest = Math.max(lengths.longest, row.length);
+      lengths.sum += row.length;
       this.owed += this.allowance(index, row) - this.allowance(index, undefined);
     }
-    this.longest = { version: ++this.version, length: offset };
+    lengths.version = ++this.version;
     this.unpinAll();
     if (this.quota) this.supply.settle(this.owed);
   }
@@ -266,6 +269,15 @@ export class Layer {
     this.owed = 0;
     for (let i = 0; i < this.quota.rows; i++) this.owed += this.allowance(i, this.rows[i]);
     this.supply.settle(this.owed);
+  }
+
+  private measure(): Layer['lengths'] {
+    const { lengths, rows, version } = this;
+    if (lengths.version === version) return lengths;
+    lengths.version = version;
+    lengths.longest = rows.reduce((most, row) => Math.max(most, row.length), 0);
+    lengths.sum = rows.reduce((sum, row) => sum + row.length, 0);
+    return lengths;
   }
 
   private unpinAll(): void {

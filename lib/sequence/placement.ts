@@ -82,7 +82,7 @@ export function transact<T>(layers: readonly Layer[], plan: (tx: Transaction) =>
   try {
     return Transaction.run(plan);
   } catch (error) {
-    const mayRetry = layers[0].activity.kind === 'prefill' && layers[0].hasQuota;
+    const mayRetry = layers[0].activity.kind === 'prefill' && layers.some((each) => each.hasQuota);
     if (!mayRetry || !hasCode(error, 'ERR_OUT_OF_MEMORY')) throw error;
   }
   return Transaction.run((tx) => {

@@ -1,16 +1,11 @@
 // Puts images back into layers.
 
-import type { Range } from '../memory/page';
 import { Transaction } from '../memory/transaction';
+import { joinCopies } from './exact-copies';
 import { chainRanges, type Image } from './image';
 import type { Layer } from './layer';
-import { ExactRetention, type Retention } from './retention';
-import { rangesOf, type Row, type RowRange } from './row';
-
-interface Contents {
-  ranges: RowRange[];
-  oldest: number;
-}
+import { ExactRetention } from './retention';
+import { type Contents, rangesOf, type Row } from './row';
 
 /** What `row` holds once the window at `target` is the image's, or null if that is not there. */
 function windowAt(
@@ -39,21 +34,6 @@ function windowAt(
   return { ranges: ranges.filter(({ start, end }) => start < end), oldest };
 }
 
-/** The exact copies that lead up to `target` with no gap: the row's before `kept`, then the saved. */
-function copiesAt(
-  saved: Row | undefined,
-  row: Row | undefined,
-  { start: kept, end: target }: Range,
-  retention: Retention,
-): Contents {
-  if (!saved || saved.oldest >= target) return { ranges: [], oldest: target };
-  const start = Math.max(saved.oldest, kept);
-  const ranges = [{ row: saved, start, end: target }];
-  const oldest = Math.max(row?.oldest ?? start, retention.oldestAt(target));
-  if (!row || start > kept || oldest >= kept) return { ranges, oldest: start };
-  return { ranges: [{ row, start: oldest, end: kept }, ...ranges], oldest };
-}
-
 function contentsAt(
   layer: Layer,
   chain: readonly Image[],
@@ -65,9 +45,7 @@ function contentsAt(
   const { start } = chain[0];
   const { retention } = layer.spec;
   if (retention instanceof ExactRetention) {
-    // Copies come from where their originals do, and a window comes whole from the image.
-    const taken = { start: retention.original.forgets ? 0 : start, end: target };
-    return copiesAt(last.layers[index].rows.at(0), row, taken, retention);
+    return joinCopies(retention, row, last.layers[index].rows.at(0), { start, end: target });
   }
   if (last.layers[index].isCheckpoint) return windowAt(last, index, row, target);
   if (start > (row?.length ?? 0)) return null;
@@ -106,7 +84,7 @@ export function restoreWhole(layers: readonly Layer[], image: Image): void {
     layers.forEach((layer, index) => {
       const saved = image.layers[index].rows;
       layer.assertCanHold(saved.length);
-      const rows = saved.map((row, i) => layer.planCopy(row, tx, layer.rows.at(i)));
+      const rows = saved.map((row, i) => layer.planCopy(row, tx, layer.rows.at(i), i));
       tx.onCommit(() => layer.replaceRows(rows));
     });
   });

@@ -39,12 +39,11 @@ export function needOf(layers: readonly Layer[], lengths: readonly number[]): Ne
   const demands: Demand[] = [];
   let bytes = 0;
   for (const layer of layers) {
-    const blank = layer.rows.length > 0 ? layer.rows[0] : layer.newRow();
     let spares = layer.spareCount;
     let [pages, promised] = [0, 0];
     lengths.forEach((count, index) => {
       if (count === 0) return;
-      const row = layer.rows[index] ?? blank;
+      const row = layer.rows[index] ?? layer.newRow();
       if (row instanceof PagedRow) {
         const added = row.pagesToAdd(rangeFor(layer, row, count));
         const fromSpares = Math.min(added, layer.allowance(index, row), spares);

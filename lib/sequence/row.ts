@@ -6,6 +6,12 @@ export interface RowRange extends Range {
   readonly row: Row;
 }
 
+/** What a row is to be made of, and the oldest position that it then holds. */
+export interface Contents {
+  readonly ranges: RowRange[];
+  readonly oldest: number;
+}
+
 export function rangesOf(row: Row, ranges: readonly Range[]): RowRange[] {
   return ranges.map(({ start, end }) => ({ row, start, end }));
 }

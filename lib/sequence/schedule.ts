@@ -34,7 +34,7 @@ export class Schedule {
     tx.onCommit(() => (this.captures[index] = image));
   }
 
-  /** Rejected draft tokens were never part of the row, so their offsets are reached anew. */
+  /** The tokens past `position` are no part of the row any more, so their offsets are reached anew. */
   forgetAfter(position: number): void {
     this.offsets.forEach((offset, i) => {
       if (offset <= position) return;

@@ -33,7 +33,9 @@ export class Stack implements Resource {
 
   /** The layer that is furthest behind. In the middle of a forward pass it speaks for them all. */
   get laggard(): Layer {
-    return this.layers.reduce((behind, layer) => (layer.offset < behind.offset ? layer : behind));
+    return this.layers.reduce((behind, layer) =>
+      layer.progress < behind.progress ? layer : behind,
+    );
   }
 
   /** The most tokens that a row may have. */
@@ -77,6 +79,23 @@ export class Stack implements Resource {
 
   release(): void {
     for (const layer of this.layers) layer.release();
+  }
+
+  reset(): void {
+    for (const layer of this.layers) layer.reset();
+    this.dropLoneRows();
+  }
+
+  /** `positions` has each layer's for each row. */
+  rewind(positions: readonly (readonly number[])[]): void {
+    // A pass that failed has left snapshots in its first layers only, which can never be whole.
+    const { schedule, offset } = this.laggard;
+    const unreached = schedule?.due(offset, Infinity).at(0) ?? Infinity;
+    this.layers.forEach((layer, i) => {
+      layer.rewind(positions[i]);
+      if (layer.schedule?.offsets === schedule?.offsets) layer.schedule?.forgetAfter(unreached - 1);
+    });
+    this.dropLoneRows();
   }
 
   /** Plans a change of each layer, and commits them all or none. */
@@ -165,6 +184,7 @@ export class Stack implements Resource {
       settle(layer, positions[i]);
       layer.schedule?.forgetAfter(layer.offset);
     });
+    this.dropLoneRows();
   }
 
   /** Undoes a padded prefill or a round. */
@@ -173,6 +193,7 @@ export class Stack implements Resource {
       rollBack(layer, keepsRows);
       layer.schedule?.forgetAfter(layer.offset);
     }
+    this.dropLoneRows();
   }
 
   /** Positions from `start` up to each row's fill. The caller owns the image. */
@@ -219,7 +240,7 @@ export class Stack implements Resource {
     }
   }
 
-  /** Ends the schedule. An offset that no layer has captured gives null. */
+  /** Ends the schedule. An offset gives null unless all layers have captured it, recurrent ones aside. */
   takeScheduled(): (Image | null)[] {
     const { layers } = this;
     const { schedule } = layers[0];
@@ -228,12 +249,26 @@ export class Stack implements Resource {
     }
     const images = schedule?.offsets.map((end, i) => {
       const captures = layers.map((layer) => layer.schedule?.captures[i]);
-      if (!captures.some(Boolean)) return null;
+      const isLost = layers.some(
+        ({ spec }, at) => !captures[at] && spec.retention.kind !== 'state',
+      );
+      if (isLost || !captures.some(Boolean)) {
+        for (const capture of captures) capture?.release();
+        return null;
+      }
       // A recurrent layer that had no state there leaves a bare range, which can still be merged.
       const parts = captures.map((capture, index) => capture ?? layers[index].bareImage());
       return new Image(this.context, this.geometry, schedule.startOf(i), end, parts);
     });
     for (const layer of layers) layer.schedule = null;
     return images ?? [];
+  }
+
+  /** A first pass that failed and was undone leaves empty rows in the layers that it reached. */
+  private dropLoneRows(): void {
+    const { layers } = this;
+    if (layers.every(({ rows }) => rows.length > 0)) return;
+    if (layers.every(({ offset }) => offset === 0))
+      for (const layer of layers) layer.replaceRows([]);
   }
 }

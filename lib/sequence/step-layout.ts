@@ -15,7 +15,7 @@ export class StepLayout {
   readonly tokens: number;
   /** For each row. Its tokens are in the one row of the tensors, after those of the row before. */
   readonly runs: readonly QueryRun[];
-  /** Whether some token sees more or less than the tokens before it. */
+  /** Whether each token sees just itself and the tokens before it: there is no tree and no span. */
   readonly isCausal: boolean;
 
   /** `held` is each row's length before the step. */

@@ -34,7 +34,7 @@ describe('under pressure', () => {
       const share = Math.floor(total / parts / 2) * 2;
       if (kind !== 'pages' && roll(2)) return { kind, bytes: Math.max(2, share), count: 1 };
       const bytes = pick(roll, sizes);
-      const size = pool.bytesNeeded([{ kind, bytes, count: 1 }]);
+      const size = pool.slabs.bytesNeeded([{ kind, bytes, count: 1 }]);
       return { kind, bytes, count: Math.floor(share / size) };
     });
   }
@@ -45,7 +45,7 @@ describe('under pressure', () => {
     const [before, availableBytes, neededBytes] = [
       state(),
       pool.availableBytes,
-      pool.bytesNeeded(demands),
+      pool.slabs.bytesNeeded(demands),
     ];
     const fits = pool.canAllocate(demands);
     expect(state()).toEqual(before);

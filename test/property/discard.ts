@@ -48,5 +48,6 @@ export function discard({ dice }, subject) {
   twins.forEach((twin, i) => {
     rows.forEach((r, j) => twin.forget((twin.rows[r] = NaiveLayer.newRow(results[i][j]))));
   });
+  subject.forgetScheduled(start);
   if (subject.offset > 0) subject.expectView(1);
 }

@@ -29,13 +29,6 @@ function rewindTwins(subject, positions) {
   return possible;
 }
 
-/** Tokens that were undone leave no scheduled snapshot. */
-function forgetScheduled({ schedule, offset: fill }) {
-  schedule?.offsets.forEach((offset, i) => {
-    if (offset > fill) schedule.captures[i] = [];
-  });
-}
-
 function addSubject(world, cache, twins) {
   world.subjects.push(new Subject(cache, twins, world.dice));
 }
@@ -237,7 +230,7 @@ export const operations = {
       if (dice.chance(0.1)) {
         subject.twins.forEach((twin, i) => (twin.rows = before[i]));
         expect(subject.cache.rewind(subject.lengths)).toBe(true);
-        return forgetScheduled(subject);
+        return subject.forgetScheduled();
       }
     }
     subject.cache.finalizePrefill();
@@ -276,7 +269,7 @@ export const operations = {
       rewindTwins(subject, subject.lengths);
     }
     for (const twin of twins) for (const row of twin.rows) twin.forget(row);
-    forgetScheduled(subject);
+    subject.forgetScheduled();
   },
 
   snapshot(world, { cache, twins, lengths, offset }) {

@@ -58,6 +58,13 @@ export class Subject {
     return Math.max(0, ...this.lengths);
   }
 
+  /** Tokens that were undone or moved leave no scheduled snapshot. */
+  forgetScheduled(after = this.offset) {
+    this.schedule?.offsets.forEach((offset, i) => {
+      if (offset > after) this.schedule.captures[i] = [];
+    });
+  }
+
   setBatch(size) {
     for (const twin of this.twins) twin.rows = range(0, size).map(() => NaiveLayer.newRow());
   }

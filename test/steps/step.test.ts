@@ -11,6 +11,22 @@ import { randomInput, take, zeros } from '../support/values';
 import { means, pack, rowsOf } from './helpers';
 
 describeBackends('steps', (open) => {
+  test('one of no tokens takes empty arrays', () => {
+    using cache = filled(open(), 2);
+    using step = cache.beginStep({ lengths: [0] });
+    pack(cache, []);
+    expect(means(cache, step)).toEqual([]);
+  });
+
+  test('a bound that is passed is named with its row', () => {
+    using source = rowsOf(open(), [[1], range(0, 9)]);
+    using snapshot = source.snapshot();
+    using small = tinyCache(source.device, { maxTokens: 4 });
+    const failing = (row) => expect.objectContaining({ details: { row, bound: 4 } });
+    expect(() => small.restore(snapshot)).toThrow(failing(1));
+    expect(() => small.initialize(1, 8)).toThrow(failing(0));
+  });
+
   test('each row takes its own tokens from one packed input', () => {
     using cache = rowsOf(open(), [[1, 2], [10], [], [30, 31, 32]]);
     using step = cache.beginStep({ lengths: [1, 3, 2, 0] });

@@ -1,8 +1,10 @@
 // A padded prefill or a speculative round that fails halfway can be rewound to where it began.
 
 import { KVCache, ModelCache, RecurrentCache } from 'metal-kv';
+import { filled, labels, tinyCache, write } from '../support/counting';
 import { describeBackends } from '../support/devices';
 import { expectError } from '../support/errors';
+import { range } from '../support/lists';
 import { feed, observe, randomly } from '../support/plans';
 import { seeded } from '../support/random';
 import { MiB } from '../support/values';
@@ -52,6 +54,56 @@ describeBackends('undoing', (open) => {
     model.preparePrefill({ lengths: [1, 3] });
     feed(model.layers[0], 3, make);
     expect([model.rewind(before), model.batchSize]).toEqual([true, 0]);
+  });
+
+  test.each([
+    ['rewind', false, (model) => model.rewind(0)],
+    ['reset', false, (model) => model.reset()],
+    ['the rewind of a round', true, (model) => model.rewind(0)],
+    ['a rollback', true, (model) => model.specRoundRollback(0)],
+  ])('a first pass that reached one layer, by %s', (_, inRound, undo) => {
+    using model = hybrid(open());
+    if (inRound) model.specRoundBegin();
+    feed(model.layers[0], 3, make);
+    undo(model);
+    expect([model.batchSize, model.canStep([1, 1])]).toEqual([0, true]);
+  });
+
+  test('a prefill that the longest row sits out, back to what the model reports', () => {
+    using model = new ModelCache([tinyCache(open())].flatMap((one) => [one, one.fork()]));
+    write(model, range(0, 9), range(0, 9));
+    model.rewind([9, 2]);
+    model.preparePrefill({ lengths: [0, 3] });
+    write(model.layers[0], [0, 0, 0], [1, 2, 3]);
+    expect(model.rowOffsets).toEqual([9, 2]);
+    expect(model.rewind(model.rowOffsets)).toBe(true);
+  });
+
+  test('a pass leaves none of its tokens in a scheduled snapshot', () => {
+    using model = new ModelCache([filled(open(), 2)].flatMap((one) => [one, one.fork()]));
+    model.prepareSnapshots([4]);
+    write(model.layers[0], [7, 7, 7]);
+    model.rewind(2);
+    write(model, [9, 9, 9]);
+    using snapshot = model.takeSnapshots()[0];
+    model.restore(snapshot);
+    expect(model.layers.map((layer) => labels(layer)[0])).toEqual(Array(2).fill([0, 1, 9, 9]));
+
+    model.prepareSnapshots([6]);
+    write(model.layers[0], [7, 7, 7]);
+    model.layers[0].rewind(4);
+    expect(model.takeSnapshots()).toEqual([null]);
+  });
+
+  test("a contiguous cache's prefill gives up its way back for its exact tokens", () => {
+    const device = open({ memoryLimit: 2 * MiB });
+    using cache = new KVCache(device, { ...HEADS, dtype: 'q8', exactTokens: 32, contiguous: true });
+    cache.initialize(1, 400, { maxChunk: 64 });
+    for (let chunk = 0; chunk < 2; chunk++) feed(cache, 64, make);
+    using ballast = allBut(device, 0);
+    cache.preparePrefill({ lengths: [256] });
+    for (let chunk = 0; chunk < 4; chunk++) feed(cache, 64, make);
+    expect([cache.offset, ballast.disposed]).toEqual([384, false]);
   });
 
   test("a prefill gives up its way back before it breaks initialize's promise", () => {
