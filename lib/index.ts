@@ -72,7 +72,7 @@ export type {
   CheckpointOptions,
   DeleteOptions,
   InsertOptions,
-  LookUpOptions,
+  LookupOptions,
   PrefixCacheOptions,
   PrefixStats,
 } from './prefix/options';

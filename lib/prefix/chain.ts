@@ -68,9 +68,9 @@ export class Chain {
     this.end = piece.image.end;
   }
 
-  /** Takes a share of a checkpoint within its ranges, unless it has one as late. */
+  /** Takes a share of a checkpoint within its ranges, unless it has one as good. */
   addCheckpoint(checkpoint: SharedImage): void {
-    if (checkpoint.image.end <= (this.checkpoint?.image.end ?? 0)) return;
+    if (!isBetter(checkpoint, this.checkpoint)) return;
     this.checkpoint?.release();
     this.checkpoint = checkpoint.retain();
   }
@@ -177,4 +177,16 @@ export class Chain {
 /** The one with the most reusable tokens. Of equals, the first. */
 export function longestOf(chains: readonly Chain[]): Chain {
   return chains.reduce((best, chain) => (chain.reusable > best.reusable ? chain : best));
+}
+
+/** Whether a checkpoint lies later than another, or at the same position has more exact copies. */
+export function isBetter({ image }: SharedImage, other: SharedImage | undefined): boolean {
+  if (image.end !== other?.image.end) return image.end > (other?.image.end ?? 0);
+  return image !== other.image && exactCopiesIn(image) > exactCopiesIn(other.image);
+}
+
+function exactCopiesIn({ layers }: Image): number {
+  return layers
+    .flatMap(({ spec, rows }) => (spec.retention.kind === 'exact' ? rows : []))
+    .reduce((sum, { length, oldest }) => sum + length - oldest, 0);
 }

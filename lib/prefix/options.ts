@@ -14,7 +14,7 @@ export interface PrefixCacheOptions {
 }
 
 /** The options of `PrefixCache.restore` and `match`. */
-export interface LookUpOptions extends PromptOptions {
+export interface LookupOptions extends PromptOptions {
   /** Stops the reading of the store. The call rejects with the reason, and the cache is as it was. */
   signal?: AbortSignal | undefined;
 }
@@ -26,9 +26,11 @@ export interface InsertOptions extends PromptOptions {
 }
 
 /** The options of `PrefixCache.checkpoints`. */
-export interface CheckpointOptions extends LookUpOptions {
+export interface CheckpointOptions extends LookupOptions {
   /** Positions where later prompts may part from this one, such as the end of the last message. */
   boundaries?: ArrayLike<number> | undefined;
+  /** The row that is being prefilled. A batch needs it. */
+  row?: number | undefined;
 }
 
 /** The options of `PrefixCache.delete`. */

@@ -10,7 +10,7 @@ import type {
   CheckpointOptions,
   DeleteOptions,
   InsertOptions,
-  LookUpOptions,
+  LookupOptions,
   PrefixCacheOptions,
   PrefixStats,
 } from './options';
@@ -36,6 +36,8 @@ export const SHARE = Symbol('share');
 export const EXPECT = Symbol('expect');
 /** @internal */
 export const CHECKPOINTS = Symbol('checkpoints');
+/** @internal */
+export const EPOCH = Symbol('epoch');
 
 /**
  * Keeps the state of earlier prompts, so that a new prompt prefills only what is new. It shares
@@ -59,6 +61,7 @@ export class PrefixCache extends Handle {
   readonly #tier: StoreTier | undefined;
   readonly #totals = { hits: 0, misses: 0, tokensQueried: 0, tokensReused: 0 };
   readonly #expected = new Set<Promise<void>>();
+  #epoch = 0;
 
   /** One prefix cache can serve caches of several geometries, which never share an entry. */
   constructor(device: Device, options: PrefixCacheOptions) {
@@ -78,6 +81,11 @@ export class PrefixCache extends Handle {
     this.#tier = tier;
   }
 
+  /** @internal Counts `delete` and `clear`, after which the same tokens may have another state. */
+  get [EPOCH](): number {
+    return this.#epoch;
+  }
+
   /**
    * Replaces the contents of a cache of one row by the longest known prefix of `tokens` that all
    * its layers can go on from, and gives that length. It is at most `tokens.length - 1`, since the
@@ -91,7 +99,7 @@ export class PrefixCache extends Handle {
    * console.log(await prefixes.restore(next, [1, 2, 3, 99, 99]), next.offset); // 3 3
    * ```
    */
-  async restore(cache: Cache, tokens: Tokens, options?: LookUpOptions): Promise<number> {
+  async restore(cache: Cache, tokens: Tokens, options?: LookupOptions): Promise<number> {
     const request = this.#request(cache, tokens, options, ['signal']);
     const { stack, prompt, limit, signal } = request;
     assertRestorable(stack);
@@ -142,11 +150,9 @@ export class PrefixCache extends Handle {
   async insert(cache: Cache, tokens: Tokens, options?: InsertOptions): Promise<void> {
     const { stack, schemes, prompt, given } = this.#request(cache, tokens, options, ['row']);
     const { passage } = prompt;
-    if (given.row === undefined) assertSingleRow(stack, '1 (give row, or use extractRow)');
+    const row = checkRow(stack, given.row);
     stack.assertAligned('insert a prefix');
-    const { rows } = stack.layers[0];
-    const row = given.row === undefined ? 0 : check.index('row', given.row, rows.length);
-    const offset = stack.shiftedFrom(row) ?? rows.at(row)?.length ?? 0;
+    const offset = stack.shiftedFrom(row) ?? lengthOf(stack, row);
     if (passage.end < offset) {
       const what = `at least ${offset}, the cache's offset,`;
       throw expected('the length of tokens', what, passage.end, 'ERR_SHAPE_MISMATCH');
@@ -175,13 +181,13 @@ export class PrefixCache extends Handle {
    * console.log(await prefixes.match(cache, [1, 2, 3, 99])); // { matched: 3, reusable: 3 }
    * ```
    */
-  async match(cache: Cache, tokens: Tokens, options?: LookUpOptions): Promise<PrefixMatch> {
+  async match(cache: Cache, tokens: Tokens, options?: LookupOptions): Promise<PrefixMatch> {
     return this.#match(this.#request(cache, tokens, options, ['signal']));
   }
 
   /**
-   * Where to `insert` while prefilling the rest of a prompt: ascending positions past the cache's
-   * offset. For full attention that is the prompt's end. Windows and recurrent state can go on only
+   * Where to `insert` while prefilling the rest of a prompt: ascending positions past the row's
+   * length. For full attention that is the prompt's end. Windows and recurrent state can go on only
    * from a checkpoint, so they get one wherever a later prompt is likely to part from this one.
    *
    * @example
@@ -191,15 +197,15 @@ export class PrefixCache extends Handle {
    * ```
    */
   async checkpoints(cache: Cache, tokens: Tokens, options?: CheckpointOptions): Promise<number[]> {
-    const request = this.#request(cache, tokens, options, ['signal', 'boundaries']);
-    const { prompt, given } = request;
+    const request = this.#request(cache, tokens, options, ['signal', 'boundaries', 'row']);
+    const { stack, prompt, given } = request;
     const boundaries = checkShortList(
       'boundaries',
       given.boundaries ?? [],
       MAX_BOUNDARIES,
       (name, at) => check.index(name, at, prompt.passage.end + 1),
     );
-    const { offset } = cache;
+    const offset = lengthOf(stack, checkRow(stack, given.row));
     const positions = await this.#checkpoints(request, boundaries);
     return positions.filter((at) => at > offset);
   }
@@ -230,6 +236,7 @@ export class PrefixCache extends Handle {
     const { passage } = prompt;
     const { from: position = 0 } = given;
     const from = passage.outsideMedia(check.index('from', position, passage.end + 1));
+    this.#epoch++;
     for (const scheme of schemes) this.#tree.delete(scheme, prompt, from);
     await this.#tier?.delete(schemes, prompt, from);
   }
@@ -246,6 +253,7 @@ export class PrefixCache extends Handle {
    */
   clear(): void {
     assertLive(this);
+    this.#epoch++;
     this.#tree.clear();
   }
 
@@ -367,6 +375,16 @@ function enlist({ pool }: Context, tree: PrefixTree, tier: StoreTier | undefined
       tier?.release();
     },
   };
+}
+
+function checkRow(stack: Stack, row: unknown): number {
+  if (row !== undefined) return check.index('row', row, stack.laggard.rows.length);
+  assertSingleRow(stack, '1 (give row, or use extractRow)');
+  return 0;
+}
+
+function lengthOf({ laggard }: Stack, row: number): number {
+  return laggard.rows.at(row)?.length ?? 0;
 }
 
 function assertRestorable(stack: Stack): void {

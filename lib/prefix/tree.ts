@@ -5,7 +5,7 @@ import { Image } from '../sequence/image';
 import { SharedImage } from '../sequence/shared-image';
 import { roundDown, roundUp } from '../util/numbers';
 import { Aged, AgeOrder } from './age-order';
-import { Chain } from './chain';
+import { Chain, isBetter } from './chain';
 import type { Passage } from './passage';
 import type { PrefixMatch, Prompt } from './prompt';
 import type { Scheme } from './scheme';
@@ -126,7 +126,10 @@ export class PrefixTree implements Reclaimer {
       path.push(last);
     }
     if (matched < end) this.extend(last, chain, end);
-    if (checkpoint) last.checkpoint ??= new Checkpoint(last, this.hold(checkpoint.retain()));
+    if (checkpoint && isBetter(checkpoint, last.checkpoint?.shared)) {
+      this.dropCheckpoint(last);
+      last.checkpoint = new Checkpoint(last, this.hold(checkpoint.retain()));
+    }
     for (const entry of [last.checkpoint, ...path.reverse()]) if (entry) this.byAge.touch(entry);
     while (this.bytes > this.maxBytes) this.evict(this.bytes - this.maxBytes);
   }

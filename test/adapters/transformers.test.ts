@@ -164,6 +164,15 @@ describeBackends('withPrefixCache', (open) => {
       expect(await copies([...range(0, 7), 507], 'tenant')).toBe(true);
     });
 
+    test('once the prefix cache has been cleared', async () => {
+      using prefixes = prefixesOn(open({ pageTokens: 4 }));
+      const { copies } = await serve(prefixes);
+      await copies([...range(0, 8), 500]);
+      prefixes.clear();
+      await copies(range(0, 12));
+      expect(await copies([...range(0, 8), 501])).toBe(true);
+    });
+
     test('though the caller writes over its prompt', async () => {
       using prefixes = prefixesOn(open({ pageTokens: 4 }));
       const { model, wrapped, copies } = await serve(prefixes);

@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import { describe, test } from 'node:test';
 import { promisify } from 'node:util';
 import { PrefixCache } from '../../dist';
+import { withPrefixCache } from '../../dist/node-llama-cpp';
 import { RedisStore } from '../../dist/redis';
 import { createClient } from 'redis';
 import { BACKENDS } from '../support/devices';
@@ -178,6 +179,17 @@ rigTest('a sequence in the middle of its answer lends its prompt to another', as
   const borrowed = await rig.askOnce(context, SECOND);
   for (let i = 0; i < 5; i++) assert.deepEqual(await steps.next(), await ownSteps.next());
   assert.deepEqual(borrowed, await ask(plain, SECOND));
+});
+
+rigTest('a sequence lends a prompt that the cache has lost since it was stored', async (rig) => {
+  const context = await rig.context('llama');
+  using prefixes = new PrefixCache(rig.prefixes.device, { maxBytes: 2 ** 26, namespace: 'n' });
+  await using lender = await withPrefixCache(context.getSequence(), prefixes);
+  await using borrower = await withPrefixCache(context.getSequence(), prefixes);
+  await ask(lender, FIRST);
+  await prefixes.flush();
+  prefixes.clear();
+  assert.equal((await ask(borrower, SECOND)).reused, SYSTEM.length);
 });
 
 rigTest('a window that has not wrapped goes on from any prefix', async (rig) => {

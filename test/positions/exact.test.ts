@@ -1,4 +1,4 @@
-import { KVCache, loadCache, PrefixCache } from 'metal-kv';
+import { KVCache, loadCache, PrefixCache, Snapshot } from 'metal-kv';
 import { Readable } from 'node:stream';
 import { bytesOf } from '../support/cache-files';
 import { describeBackends } from '../support/devices';
@@ -112,6 +112,19 @@ describeBackends('exact tokens', (open) => {
     );
   });
 
+  test('come from each of two merged snapshots for its own positions', () => {
+    using subject = filled(open(), EXACT, 100);
+    using other = filled(subject.cache.device, EXACT, 97, 2);
+    using merged = Snapshot.merge(other.cache.snapshot(), subject.cache.snapshot(97));
+    using copy = subject.cache.makeEmptyBatch();
+    copy.restore(merged);
+    expect(exactIn(copy, [...other.keys, ...subject.keys.slice(97)])).toEqual(range(92, 100));
+
+    using whole = Snapshot.merge(...subject.cache.snapshot().split(97));
+    copy.restore(whole);
+    expect(exactIn(copy, subject.keys)).toEqual(range(92, 100));
+  });
+
   test('go through files, as far as each row has them', async () => {
     const device = open();
     using model = build(device, [
@@ -173,6 +186,15 @@ describeBackends('exact tokens in a PrefixCache', (open) => {
     for (const [tokens, wanted] of cases) {
       expect(await server.restore(tokens)).toEqual([wanted, wanted]);
     }
+  });
+
+  test('are all kept for a prompt that ends just before a longer one', async () => {
+    using server = await serving(full, 100);
+    using cache = build(server.prefixes.device, full);
+    prefill(cache, run(0, 95));
+    await server.prefixes.insert(cache, run(0, 95));
+    await server.prefixes.flush();
+    expect((await server.restore([...run(0, 95), 999]))[0]).toEqual([95, 8]);
   });
 
   test('come back with the checkpoint of a window', async () => {

@@ -92,6 +92,18 @@ describe('delete', () => {
     expect([...store.entries.keys()]).toEqual([]);
   });
 
+  test.each([40, 100, 128])(
+    'reaches all of many chats on a system prompt of %i',
+    async (length) => {
+      const store = new MapStore();
+      using prefixes = prefixesOn(open('cpu'), store, 0);
+      const chats = run(1, 40).map((chat) => [...run(0, length), ...run(1000 * chat, 150)]);
+      for (const chat of chats) await insert(prefixes, plan, chat, 0);
+      await forget(prefixes, plan, chats[7]);
+      expect([...store.entries.keys()]).toEqual([]);
+    },
+  );
+
   test('leaves other salts and media alone', async () => {
     const device = open('cpu');
     using prefixes = prefixesOn(device, new MapStore());
@@ -146,6 +158,23 @@ describe('delete', () => {
     await forget(prefixes, plan, tokens);
     expect(await reused(prefixes, plan, tokens)).toBe(0);
   });
+
+  test.each([1, 2, 3, 4, 5, 6, 7, 8])(
+    'serves nothing after failing at call %i, and can go on',
+    async (call) => {
+      const store = new MapStore();
+      using prefixes = prefixesOn(open('cpu'), store, 0);
+      await insert(prefixes, plan, tokens, 0);
+      const remove = store.delete.bind(store);
+      store.delete = (key) => (--call === 0 ? Promise.reject(new Error('down')) : remove(key));
+      await expectRejection(forget(prefixes, plan, run(0, 40)), 'ERR_IO', /down/);
+      expect(await reused(prefixes, plan, tokens)).toBe(0);
+      await forget(prefixes, plan, run(0, 40));
+      await insert(prefixes, plan, tokens);
+      await prefixes.flush();
+      expect(await reused(prefixes, plan, tokens)).toBe(200);
+    },
+  );
 
   test('is not needed to empty memory, which clear does', async () => {
     const device = open('cpu');

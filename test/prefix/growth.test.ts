@@ -146,6 +146,14 @@ describeBackends('a conversation', (open) => {
     ]);
     const media = [{ start: 160, end: 180, id: 'cat' }];
     expect(await ask('hybrid', { boundaries: [170], media })).toEqual([100, 160, 199]);
+    using batch = new ModelCache(MODELS.sliding(device));
+    write(batch, run(0, 190));
+    batch.selectRows([0, 0]);
+    batch.rewind([190, 0]);
+    expect(await prefixes.checkpoints(batch, run(900, 200), { row: 1, boundaries: [20] })).toEqual([
+      20, 199,
+    ]);
+    await expectRejection(prefixes.checkpoints(batch, tokens), 'ERR_INVALID_ARGUMENT', /give row/);
     for (const name of ['full', 'unwrapped'])
       expect(await ask(name, { boundaries: [70] })).toEqual([200]);
     await expectRejection(

@@ -2,7 +2,7 @@ import { setImmediate } from 'node:timers/promises';
 import { KVCache } from 'metal-kv';
 import { describeBackends } from '../support/devices';
 import { run } from '../support/lists';
-import { build } from '../support/plans';
+import { build, contentsOf } from '../support/plans';
 import {
   expectHolds,
   hold,
@@ -71,6 +71,28 @@ describeBackends('restores that read a store', (open) => {
     }
     return { store, ...stall(store, store.keys('chunk')[chunk]) };
   }
+
+  test('take no exact tokens from a prompt that departs before what another has read', async () => {
+    const [device, store] = [open(), new MapStore()];
+    const plan = { ...MODELS.quantized, exactTokens: 32 };
+    const { insert } = restarting(device, plan, store);
+    const long = run(0, 200);
+    await insert(long);
+    // These push the long prompt off the list of branches, so a look-up finds only 70 tokens.
+    for (let chat = 1; chat <= 16; chat++) await insert([...run(0, 70), ...run(1000 * chat, 30)]);
+
+    using prefixes = prefixesOn(device, store);
+    using cache = build(device, plan);
+    using other = build(device, plan);
+    const { reached, release } = stall(store, store.keys('branches')[1]);
+    const restoring = prefixes.restore(cache, [...run(0, 90), 5]);
+    await reached;
+    await prefixes.restore(other, long);
+    release();
+    expect(await restoring).toBe(90);
+    other.rewind(90);
+    expect(contentsOf(cache)).toEqual(contentsOf(other));
+  });
 
   test('wait for another only as far as they share its prompt', async () => {
     const device = open();

@@ -60,7 +60,7 @@ export class Engine {
     return this.#change(async () => {
       const before = this.sequence.contextTokens;
       const common = commonLength(before, tokens);
-      // To keep a little of a shifted state would bar the whole of the new prompt from being stored.
+      // Nothing is stored while shifted tokens remain. So they go, unless they are much of the prompt.
       const worthKeeping =
         common < tokens.length / 2 ? Math.min(common, this.#shiftedFrom) : common;
       const cut = this.#safeCut(worthKeeping);

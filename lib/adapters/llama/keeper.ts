@@ -43,7 +43,7 @@ function worthSaving(checkpoints: number[], { matched, reusable }: PrefixMatch):
 const keepers = new Set<WeakRef<Keeper>>();
 
 export class Keeper {
-  /** The tokens of the state that was last saved or loaded. */
+  /** The tokens of the state that was last saved or loaded, less what the shelf is known to have lost. */
   #stored: number[] = [];
   /** The last of the saved states on their way to the shelf, while there is one. It never rejects. */
   #inserting: Promise<void> | undefined;
@@ -120,7 +120,7 @@ export class Keeper {
   async #restore(tokens: number[], held: number): Promise<void> {
     const { engine, shelf } = this;
     const sharers = Keeper.all().filter((keeper) => keeper.shelf.isSameAs(shelf));
-    // Otherwise a look-up would decide nothing, and `take` makes its own.
+    // `take` makes a look-up of its own, so one is made here only if something depends on it.
     if (held > 0 || shelf.needsCheckpoints || sharers.some((keeper) => keeper.#hasTokens)) {
       const match = await this.#match(tokens, held, sharers);
       if (shelf.needsCheckpoints) {
@@ -143,7 +143,14 @@ export class Keeper {
         ? { done: other.#inserting, length: commonLength(other.#stored, tokens) }
         : [],
     );
+    const settled = sharers.flatMap((other) =>
+      other.#inserting ? [] : { other, stored: other.#stored },
+    );
     const match = await this.shelf.match(tokens);
+    for (const { other, stored } of settled) {
+      const wasEvicted = other.#stored === stored && commonLength(stored, tokens) > match.matched;
+      if (wasEvicted) other.#stored = stored.slice(0, match.matched);
+    }
     const awaited = inserts
       .filter(({ length }) => pays(length - Math.max(held, match.reusable), length))
       .map(({ done }) => done);

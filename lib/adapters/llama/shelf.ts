@@ -76,7 +76,7 @@ export class Shelf {
   }
 }
 
-/** A `PrefixCache` never reuses a prompt's last token, but the engine has set that aside already. */
+/** A `PrefixCache` never reuses a prompt's last token. With a made-up one, all of `tokens` can be reused. */
 function asPrompt(tokens: Iterable<number>): number[] {
   return [...tokens, 0];
 }

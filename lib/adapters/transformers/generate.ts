@@ -4,7 +4,7 @@ import { ModelCache } from '../../caches/model-cache';
 import type { StorageType } from '../../device/dtype';
 import { assertLive } from '../../device/handle';
 import { checkKVOptions, type KVCacheOptions } from '../../models/kv';
-import { PrefixCache } from '../../prefix/prefix-cache';
+import { EPOCH, PrefixCache } from '../../prefix/prefix-cache';
 import * as check from '../../util/check';
 import { expected, hasCode, show } from '../../util/errors';
 import { checkModel, type Graph, graphOf, unsupported } from './graph';
@@ -130,10 +130,10 @@ class Generator {
     loan: Loan,
   ): Promise<PastKeyValues | undefined> {
     try {
-      const tokens = prompt.data.slice();
+      const [tokens, epoch] = [prompt.data.slice(), this.#prefixes[EPOCH]];
       const reused = await this.#prefixes.restore(cache, tokens, { salt });
       if (reused === 0) return undefined;
-      const label = { salt, tokens: tokens.subarray(0, reused) };
+      const label = { epoch, salt, tokens: tokens.subarray(0, reused) };
       return pastOf(cache, this.#graph, classOf(prompt), loan, label);
     } catch (error) {
       if (!hasCode(error, 'ERR_OUT_OF_MEMORY')) throw error;

@@ -14,6 +14,8 @@ const HEADROOM = 1.25;
  * prefix cache, equal labels mean equal K/V.
  */
 export interface Label {
+  /** That of the prefix cache. */
+  readonly epoch: number;
   readonly salt: string;
   readonly tokens: BigInt64Array;
 }

@@ -80,6 +80,16 @@ export class Place {
     return `${this.name.toString('hex')}-branches`;
   }
 
+  /** The lists of the passages that have fallen off that one. */
+  get archiveKeys(): string[] {
+    return Array.from('0123456789abcdef', (digit) => `${this.branchesKey}-${digit}`);
+  }
+
+  /** The one of those that `chunk` belongs in. */
+  archiveKeyOf(chunk: Passage): string {
+    return `${this.branchesKey}-${this.chunkKey(chunk)[0]}`;
+  }
+
   /** Present if one of those prompts has a checkpoint here. */
   get markKey(): string {
     return `${this.name.toString('hex')}-mark`;

@@ -134,6 +134,8 @@ export class Reader {
     const end = tail?.end ?? matched;
     if (!addresses.scheme.hasExactCopies || chain.end === 0 || chain.checkpointAt(chain.end))
       return;
+    // Another load may have brought the chain past where the stored prompt departs from this one.
+    if (chain.end > matched) return;
     const place = addresses.at(lastChunkOf(end));
     const image = this.begin(end, end);
     try {

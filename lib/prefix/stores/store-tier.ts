@@ -19,6 +19,8 @@ interface Deletion {
   /** It is empty, and only names the prompt. */
   readonly chain: Chain;
   readonly from: number;
+  /** If so, it stays until another takes its place. */
+  hasFailed: boolean;
 }
 
 /** A store, as it lies behind a `PrefixCache`. Only `delete` fails: other trouble is a counted miss. */
@@ -99,19 +101,23 @@ export class StoreTier {
   /** No restore gets that state from now on. It is erased after the writes that are queued now. */
   async delete(schemes: readonly Scheme[], prompt: Prompt, from: number): Promise<void> {
     const { connection, deletions } = this;
-    const deletion = { chain: new Chain(schemes[0], prompt), from };
+    const deletion = { chain: new Chain(schemes[0], prompt), from, hasFailed: false };
+    for (const old of deletions) {
+      const isCovered = from <= old.from && old.chain.sharedEnd(deletion.chain) > from;
+      if (old.hasFailed && isCovered) deletions.delete(old);
+    }
     deletions.add(deletion);
     for (const load of this.loads) load.cut(this.readableOf(load.chains[0]));
     try {
       await this.queue.inTurn(async () => {
         for (const scheme of schemes) await erase(connection, new Addresses(scheme, prompt), from);
       });
+      deletions.delete(deletion);
     } catch (cause) {
+      deletion.hasFailed = true;
       connection.report(cause);
       const message = `Cannot delete the prompt from the store: ${messageOf(cause)}`;
       throw new MetalKVError('ERR_IO', message, { cause });
-    } finally {
-      deletions.delete(deletion);
     }
   }
 

@@ -140,8 +140,8 @@ async function writeUnit(
   unit: Unit,
   absent: ReadonlySet<string>,
 ): Promise<void> {
-  // Part 0 stands for the whole. Without it the others may be what a deletion has left, so they are
-  // written anew, and it goes last.
+  // Part 0 stands for the whole, so it is written last. If it is absent, the others may be what a
+  // deletion has left, and are written anew.
   const isNew = absent.has(unit.parts[0].key);
   const parts = unit.parts.filter(({ key }) => isNew || absent.has(key));
   for (const { key, ranges, bytes } of parts.reverse()) {
