@@ -101,9 +101,9 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
    * `config` is the parsed object, or the file's text or bytes. A family or a feature that is not
    * understood is `ERR_UNSUPPORTED`, with its name.
    *
-   * Test a layer's `kind` to narrow its type. Some families also have a `HiddenCache`, or a nested
-   * `ModelCache` for a layer with two caches, as in Falcon-H1. To handle every family, declare the
-   * result as a `ModelCache<AnyCache>`.
+   * Test a layer's `kind` to narrow its type. In a few families, such as Falcon-H1, a layer has
+   * several caches, and is itself a `ModelCache`. To handle those too, declare the result as a
+   * `ModelCache<AnyCache>`.
    *
    * @example
    * ```ts
@@ -121,8 +121,9 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     contextOf(device);
     const decoder = new Decoder(config);
     const { layers, decoderLayers } = planModel(decoder, options);
-    const { bidirectional, modelType, knownDtype: modelDtype } = decoder;
-    const model = modelFor(device, layers, { decoderLayers, bidirectional, modelType, modelDtype });
+    const { bidirectional, modelType, knownDtype: modelDtype, hasLinearLayers } = decoder;
+    const facts = { decoderLayers, bidirectional, modelType, modelDtype, hasLinearLayers };
+    const model = modelFor(device, layers, facts);
     return model as ModelCache<KVCache | MLACache | RecurrentCache>;
   }
 

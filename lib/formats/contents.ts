@@ -29,7 +29,7 @@ import {
   releaseAll,
   upload,
 } from '../sequence/transfer';
-import { expected } from '../util/errors';
+import { expected, MetalKVError } from '../util/errors';
 import type { InputFile } from '../util/io/file';
 import { rotatingBuffers } from '../util/io/pacing';
 
@@ -94,6 +94,14 @@ export function describe({ kind, options }: Blueprint): Blueprint & Description 
 
 export function heldBy(spec: LayerSpec, { length, oldest }: Fill): Range[] {
   return spec.retention.sinksAnd(oldest, length);
+}
+
+/** Other engines have no map from layers to caches, and take the caches in the order of first use. */
+export function assertInDecoderOrder({ models }: Contents): void {
+  const indices = new Set(models?.[0]?.decoderLayers?.filter((index) => index !== null));
+  if ([...indices].every((index, place) => index === place)) return;
+  const message = "Another engine needs a model's caches in the order of its decoderLayers";
+  throw new MetalKVError('ERR_UNSUPPORTED', message);
 }
 
 function kindOf(layer: LayerCache): Kind {

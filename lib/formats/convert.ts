@@ -4,7 +4,7 @@ import type { FileHandle } from 'node:fs/promises';
 import type { FloatType } from '../device/dtype';
 import { type GgufModel, readGguf } from '../models/gguf';
 import * as check from '../util/check';
-import { MetalKVError } from '../util/errors';
+import { expected, MetalKVError } from '../util/errors';
 import { type InputFile, withInputFile } from '../util/io/file';
 import { publishFile } from '../util/io/publish';
 import { isCacheFile } from './cache-file/manifest';
@@ -83,6 +83,12 @@ export function convertFile(
     }
     const opened = await open(from, file, getModel, options);
     const contents = watched(opened.contents, { signal, onProgress, file });
+    const layers = leavesOf(contents.layers);
+    const rowOffsets = layers[0].fills.map(({ length }) => length);
+    if (options.tokens && rowOffsets.some((length) => length !== options.tokens?.length)) {
+      const what = `${rowOffsets.join(' and ')}, as the input has,`;
+      throw expected('the number of tokens', what, options.tokens.length);
+    }
     const metadata = { ...opened.metadata, ...options.metadata, ...metadataOf(options.tokens) };
     const write = await writerOf({ contents, metadata }, getModel, options);
     const { size } = await publishFile(
@@ -93,8 +99,6 @@ export function convertFile(
         signal,
       },
     );
-    const layers = leavesOf(contents.layers);
-    const rowOffsets = layers[0].fills.map(({ length }) => length);
     return { from, to, layers: layers.length, rowOffsets, byteLength: size };
   });
 }
@@ -114,7 +118,7 @@ function lacking(what: string, option: string): MetalKVError {
   );
 }
 
-/** A state need not have a header, so it is what remains. */
+/** A llama.cpp state need not have a header, so any file that is not safetensors is taken for one. */
 async function formatOf(file: InputFile): Promise<Format> {
   const start = new Uint8Array(9);
   await fileSource(file).read(start);

@@ -36,6 +36,8 @@ export class Decoder {
   readonly foreignClass?: string;
   /** The decoder's config, and then each config that it lies in. */
   readonly #levels: Level[];
+  /** The decoder's own `model_type`. */
+  readonly #type: string;
   /** For each layer that has one, the key of its entry in `per_layer_config`. */
   readonly #entries: Map<number, string>;
   readonly #typeNames: Map<string, LayerType>;
@@ -57,11 +59,12 @@ export class Decoder {
       .filter((each) => typeof each === 'string');
     this.modelType = types.findLast(familyOf) ?? type;
     this.family = types.reduce((inner, each) => ({ ...inner, ...WRAPPERS.get(each) }), family);
-    this.settings = new Settings(...levels[0], family.defaults, family.spellings);
+    this.settings = new Settings(...levels[0], this.family.defaults, family.spellings);
     const named = this.settings.stated('architectures.0');
     if (type === 'llama' && typeof named === 'string' && !/llama/i.test(named))
       this.foreignClass = named;
-    refuseUnreadKeys(levels, type, this.settings, this.foreignClass);
+    this.#type = type;
+    refuseUnreadKeys(levels, type, this.settings, this.foreignClass && show(this.foreignClass));
     this.bidirectional = this.#findBidirectional();
     this.#entries = entriesOf(this.settings);
     this.#typeNames = typeNamesOf(this.family);
@@ -89,6 +92,14 @@ export class Decoder {
     } catch {
       return undefined;
     }
+  }
+
+  /** Whether some layer has a linear map in place of its attention, as in Nemotron-NAS. */
+  get hasLinearLayers(): boolean {
+    const keyOf = (layer: number): string => `block_configs.${layer}.attention.replace_with_linear`;
+    return Array.from({ length: this.depth }, (_, layer) => keyOf(layer)).some(
+      (key) => this.settings.stated(key) === true,
+    );
   }
 
   /** How many layers a token passes through. */
@@ -127,14 +138,15 @@ export class Decoder {
     const entry = this.#entries.get(layer);
     if (entry === undefined) return {};
     const { settings } = this;
-    const keys = Object.keys(checkFields(settings.nameOf(entry), settings.get(entry)));
+    const name = settings.nameOf(entry);
+    const fields = checkFields(name, settings.get(entry));
     if (settings.has(`${entry}.skip.0`)) {
-      throw missing(
-        `${settings.nameOf(entry)} has skip`,
-        'layers that leave out some of their parts',
-      );
+      throw missing(`${name} has skip`, 'layers that leave out some of their parts');
     }
-    return Object.fromEntries(keys.map((key) => [key, `${entry}.${key}`]));
+    const keys = Object.fromEntries(Object.keys(fields).map((key) => [key, `${entry}.${key}`]));
+    refuseMissingFeatures([[name, fields]]);
+    refuseUnreadKeys([[name, fields]], this.#type, settings.redirect(keys), `layer ${layer}`);
+    return keys;
   }
 
   #findBidirectional(): Bidirectional | undefined {

@@ -71,7 +71,9 @@ export function configOfGguf(metadata: Metadata): Fields {
     const value = metadata[`${name}.${key}`];
     return Array.isArray(value) && layer !== undefined ? (value[layer] as unknown) : value;
   };
-  const window = read('attention.sliding_window');
+  // Without this key, llama.cpp gives these no window, where a config.json has a default one.
+  const mayOmitWindow = name === 'gemma3' || (name === 'exaone4' && read('block_count') !== 64);
+  const window = read('attention.sliding_window') ?? (mayOmitWindow ? 0 : undefined);
   const type = name === 'olmo2' && window ? 'olmo3' : MODEL_TYPES.get(name);
   if (!type) {
     const message = `The GGUF's architecture is ${show(name)}, whose header is not understood. Use the model's config.json`;
@@ -86,7 +88,11 @@ export function configOfGguf(metadata: Metadata): Fields {
   );
   const period = read('attention.sliding_window_pattern');
   const indexers = read('attention.indexer.types');
-  const layerTypes = numbers.map((layer) => layerTypeOf(read, type, layer));
+  const layerTypes = numbers.map(
+    (layer) =>
+      layerTypeOf(read, type, layer) ??
+      (mayOmitWindow && window === 0 ? 'full_attention' : undefined),
+  );
   return {
     ...Object.fromEntries(Object.entries(KEYS).map(([usual, key]) => [usual, read(key)])),
     ...stateSizesOf(read, type),

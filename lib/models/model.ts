@@ -17,14 +17,22 @@ export interface ModelCacheOptions {
   modelType?: string | undefined;
   /** @internal The type that this model computes in. */
   modelDtype?: FloatType | undefined;
+  /** @internal Whether some layers have a linear map in place of attention. mlx-lm gives those a cache. */
+  hasLinearLayers?: boolean | undefined;
 }
 
-const KEYS = ['decoderLayers', 'bidirectional', 'modelType', 'modelDtype'] as const;
+const KEYS = [
+  'decoderLayers',
+  'bidirectional',
+  'modelType',
+  'modelDtype',
+  'hasLinearLayers',
+] as const;
 const BIDIRECTIONAL = ['images', 'images-in-windows', 'prefix', 'blocks'] as const;
 
 /** The options of a model of `count` caches, as plain JSON without those that have their default. */
 export function checkModelOptions(options: unknown, count: number): ModelCacheOptions {
-  const { decoderLayers, bidirectional, modelType, modelDtype } = check.options(
+  const { decoderLayers, bidirectional, modelType, modelDtype, hasLinearLayers } = check.options(
     'options',
     options,
     KEYS,
@@ -39,6 +47,7 @@ export function checkModelOptions(options: unknown, count: number): ModelCacheOp
   if (modelType !== undefined) checked.modelType = check.string('modelType', modelType);
   if (modelDtype !== undefined)
     checked.modelDtype = check.oneOf('modelDtype', modelDtype, FLOAT_TYPES);
+  if (check.boolean('hasLinearLayers', hasLinearLayers ?? false)) checked.hasLinearLayers = true;
   return checked;
 }
 

@@ -4,8 +4,11 @@ import { expected, messageOf, MetalKVError } from '../util/errors';
 
 export type Fields = Readonly<Record<string, unknown>>;
 
-/** Python writes these three words for numbers that JSON lacks. Strings match so as to be skipped. */
-const STRING_OR_NON_FINITE = /"(?:[^"\\]|\\.)*"|-?\bInfinity\b|\bNaN\b/g;
+/**
+ * Python writes these three words for numbers that JSON lacks. Strings match so as to be skipped, and
+ * so does one that never ends, which would otherwise be scanned again from each quote in it.
+ */
+const STRING_OR_NON_FINITE = /"(?:[^"\\]|\\.)*"?|-?\bInfinity\b|\bNaN\b/g;
 
 /** The fields of a config, given as an object, or as the text or the bytes of its file. */
 export function parseConfig(config: unknown): Fields {

@@ -56,7 +56,7 @@ const SCALING = [
  * ```ts
  * const config = { model_type: 'llama', num_hidden_layers: 2, num_key_value_heads: 2, head_dim: 64 };
  * using model = ModelCache.fromConfig(device, config);
- * for (const layer of model.layers) if (layer.kind === 'kv') layer.append(keys, values);
+ * for (const layer of model.layers as KVCache[]) layer.append(keys, values);
  * const rope = model.decoderLayers.map((_, layer) => ropeFromConfig(config, layer));
  * model.discard(0, 1, { rope });
  * console.log(rope[0]?.frequencies.length, model.offset); // 32 0
@@ -119,7 +119,10 @@ function parametersOf({ settings, type }: DecoderLayer, isScaled: boolean): Sett
   const placesOf = (key: string): string[] => {
     const takesCommon = UNSCALED.includes(key) ? !settings.isRedirected(key) : isScaled;
     const names = key === 'rope_type' ? [key, 'type'] : [key];
-    const places = [`rope_parameters.${type}_attention`, ...(takesCommon ? forAll : [])];
+    const places = [
+      ...forAll.map((all) => `${all}.${type}_attention`),
+      ...(takesCommon ? forAll : []),
+    ];
     const keys = places.flatMap((place) => names.map((name) => `${place}.${name}`));
     // A scaling for all layers comes before the plain RoPE that is listed for a type.
     return keys.filter(isSet).sort((a, b) => isPlain(a) - isPlain(b));
@@ -133,6 +136,8 @@ function parametersOf({ settings, type }: DecoderLayer, isScaled: boolean): Sett
 function obstacleIn(decoder: Decoder, settings: Settings, layer: number): string | undefined {
   const { parts } = decoder.family;
   const fact = (key: string): string => `${settings.nameOf(key)} is ${show(settings.get(key))}`;
+  const own = ['rope_scaling', 'rope_parameters'].find((key) => settings.isRedirected(key));
+  if (own) return `${settings.nameOf(own)} gives it a RoPE of its own, which is not read`;
   if (settings.has('mrope_section')) return M_ROPE_REASON;
   const type = settings.get('rope_type');
   const varies = 'so its frequencies change as the sequence grows';

@@ -29,12 +29,12 @@ const SIZES = {
 /** The objects in a config that describe no decoder, though they have layers. */
 const ENCODER = /vis|vit|image|audio|speech|encoder|perceiver/;
 
-/** `foreignClass` is the model's class, if that is known not to be of the family. */
+/** `owner` names what the keys describe, if a window among them cannot be a mere leftover. */
 export function refuseUnreadKeys(
   levels: readonly Level[],
   type: string,
   settings: Settings,
-  foreignClass?: string,
+  owner?: string,
 ): void {
   const [[path, fields]] = levels;
   const refuse = (suspects: Suspect[], where: readonly Level[]): void => {
@@ -51,10 +51,12 @@ export function refuseUnreadKeys(
     features.map(([key, feature]) => [key, `asks for ${feature}`]),
     levels,
   );
-  refuse(
-    [...windowKeys(fields, settings, foreignClass), ...sizeKeys(fields, settings)],
-    [levels[0]],
-  );
+  refuse([...windowKeys(fields, settings, owner), ...sizeKeys(fields, settings)], [levels[0]]);
+
+  if (fields.use_mla === false && settings.isKnown('kv_lora_rank')) {
+    const advice = "its layers keep whole keys and values. Give it the model_type 'deepseek'";
+    throw new MetalKVError('ERR_UNSUPPORTED', `${path}.use_mla is false: ${advice}`);
+  }
 
   if (settings.stated('num_hidden_layers') !== undefined) return;
   const inner = Object.keys(fields).find((key) => !ENCODER.test(key) && hasLayers(fields[key]));
@@ -66,7 +68,7 @@ export function refuseUnreadKeys(
   );
 }
 
-function windowKeys(fields: Fields, settings: Settings, foreignClass?: string): Suspect[] {
+function windowKeys(fields: Fields, settings: Settings, owner?: string): Suspect[] {
   const [window, context] = [
     fields.sliding_window ?? fields.window_size,
     fields.max_position_embeddings,
@@ -80,8 +82,8 @@ function windowKeys(fields: Fields, settings: Settings, foreignClass?: string): 
   if (!settings.isKnown('sliding_window'))
     suspects.push(['use_sliding_window', 'turns a window on']);
   // Some true Llamas have a window left over from another model, which their attention ignores.
-  if (foreignClass && fields.use_sliding_window !== false) {
-    suspects.push(['sliding_window', `gives ${show(foreignClass)} a window`]);
+  if (owner && fields.use_sliding_window !== false) {
+    suspects.push(['sliding_window', `gives ${owner} a window`]);
   }
   return suspects;
 }

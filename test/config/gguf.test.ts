@@ -54,6 +54,8 @@ test.each([
   ['glm4moe', { block_count: 5, nextn_predict_layers: 1 }, { model_type: 'glm4_moe' }],
   ['olmo2', { 'attention.sliding_window': 7 }, { model_type: 'olmo3', sliding_window: 7 }],
   ['phi3', { 'attention.sliding_window': 0 }, { model_type: 'phi3' }],
+  ['exaone4', {}, { model_type: 'llama' }],
+  ['gemma3', {}, { model_type: 'llama' }],
   ['llama4', {}, { model_type: 'llama4_text' }],
   [
     'llama4',

@@ -134,6 +134,10 @@ describe('a config', () => {
     [{ layer_types: ['linear_attention', FULL] }, /layer_types\[0\] is 'linear_attention'/],
     [{ ...DEEPSEEK, layer_types: [SLIDING] }, /layer_types\[0\] is 'sliding_attention'/],
     [{ per_layer_config: { 1: { skip: ['attention'] } } }, /per_layer_config.1 has skip/],
+    [{ per_layer_config: { 1: { is_causal: false } } }, /per_layer_config.1.is_causal/],
+    [{ per_layer_config: { 1: { v_head_dim: 32 } } }, /per_layer_config.1.v_head_dim/],
+    [{ per_layer_config: { 1: { sliding_window: 8 } } }, /gives layer 1 a window/],
+    [{ ...DEEPSEEK, use_mla: false }, /use_mla is false.*'deepseek'/],
     [{ is_encoder_decoder: true, text_config: LLAMA }, /config.is_encoder_decoder/],
     [{ is_causal: false }, /config.is_causal is false.*not causal/],
     [{ ...GEMMA, use_bidirectional_attention: true }, /not causal/],
@@ -162,6 +166,18 @@ describe('a config', () => {
     [{ num_hidden_layers: undefined, lm: { num_hidden_layers: 2 } }, /its 'lm' has layers/],
   ])("of another model is not taken for a Llama's: %j", (fields, message) => {
     expectError(() => layersFromConfig({ ...LLAMA, ...fields }), 'ERR_UNSUPPORTED', message);
+  });
+
+  test('has the depth of the model around it, and the one KV head of a multi-query MPT', () => {
+    const language_config = { model_type: 'deepseek_v2' };
+    expect(layersFromConfig({ model_type: 'deepseek_vl_v2', language_config })).toHaveLength(30);
+    const attn_config = { attn_type: 'multiquery_attention' };
+    expect(layersFromConfig({ model_type: 'mpt', attn_config })[0].options.kvHeads).toBe(1);
+  });
+
+  test('with a string that never ends is refused in one pass', () => {
+    const text = `{"${'\\"'.repeat(500_000)}`;
+    expectError(() => layersFromConfig(text), 'ERR_INVALID_ARGUMENT', /not valid JSON/);
   });
 
   test('of another model is taken for one if it says nothing that a Llama lacks', () => {

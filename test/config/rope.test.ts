@@ -14,6 +14,7 @@ test.each([
   [{ rope_scaling: { type: 'linear', factor: 2 } }, [0.5, 0.05]],
   [{ rope_parameters: { ...LINEAR, rope_theta: 25 } }, [0.5, 0.1]],
   [{ rope_parameters: { rope_type: 'default' }, rope_scaling: LINEAR }, [0.5, 0.05]],
+  [{ rope_scaling: { full_attention: LINEAR } }, [0.5, 0.05]],
   [{ per_layer_config: { 0: { rope_theta: 25 } } }, [1, 0.2]],
 ])('finds the parameters in %j', (fields, wanted) => {
   expect(frequenciesOf({ ...LLAMA, ...fields })).toEqual(
@@ -47,6 +48,7 @@ test.each([
     { partial_rotary_factor: 0.5 },
     /partial_rotary_factor is 0.5, which this model_type does not read/,
   ],
+  [{ per_layer_config: { 0: { rope_scaling: LINEAR } } }, /per_layer_config.0.rope_scaling/],
   [{ architectures: ['CohereForCausalLM'] }, /'CohereForCausalLM', whose RoPE need not be Llama's/],
 ])('refuses what a shift cannot get right: %j', (fields, message) => {
   expectError(() => ropeFromConfig({ ...LLAMA, ...fields }), 'ERR_UNSUPPORTED', message);

@@ -53,12 +53,32 @@ describeBackends('a cache from a config, saved for mlx-lm', (open) => {
       {},
       /layer 1: .*index keys in every layer/,
     ],
+    [
+      {
+        ...SIZES,
+        model_type: 'nemotron-nas',
+        block_configs: [{ replace_with_linear: true }, { n_heads_in_group: 1 }].map(
+          (attention) => ({ attention }),
+        ),
+      },
+      {},
+      /an empty cache for each replace_with_linear layer/,
+    ],
     [GEMMA, {}, /layer 0: mlx-lm's 'gemma2' attends to every token/],
     [{ ...SIZES, model_type: 'llama' }, { dtype: 'q8', rotate: true }, /the option rotate/],
   ])('is refused where its model needs more (%#)', async (config, options, message) => {
     using model = filled(config, 7, options);
     using fork = model.fork();
     await expectRejection(saveMlxPromptCache(fork, scratch('cache')), 'ERR_UNSUPPORTED', message);
+  });
+
+  test('is refused if its caches are not in the order of its layers', async () => {
+    using model = filled({ ...SIZES, model_type: 'llama' }, 2);
+    using swapped = new ModelCache(
+      model.layers.map((layer) => layer.fork()),
+      { decoderLayers: [1, 0] },
+    );
+    await expectRejection(roundTrip(swapped), 'ERR_UNSUPPORTED', /order of its decoderLayers/);
   });
 
   test('has no window for a model that has none there, while it holds every token', async () => {

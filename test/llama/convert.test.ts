@@ -154,6 +154,7 @@ describe('with a state and its model at hand', () => {
     await refuses(convert(state, 'mlx'), /give --model/);
     await refuses(convert(mlx, 'llama', { model }), /give --tokens/);
     await refuses(convert(mlx, 'metal-kv', { dtype: 'f32' }), /--dtype is for a llama.cpp state/);
+    await refuses(convert(state, 'mlx', { model, tokens: [1, 2] }), /the number of tokens/);
     for (const output of [state, model]) {
       await refuses(convert(state, 'mlx', { model }, output), /would overwrite the input/);
     }

@@ -313,7 +313,20 @@ describeBackends('exportLlamaState', (open) => {
   };
   const fromMemory = buildState({ streams: [[0]], valueBytes: 64 });
 
+  function shifted() {
+    const model = filled(3);
+    model.discard(1, 2, { rope: null });
+    return model;
+  }
+
+  test('never overwrites the model', async () => {
+    using cache = filled(2);
+    const exporting = exportLlamaState(cache, modelAt(), { model: modelAt(), tokens: [1, 2] });
+    await expectRejection(exporting, 'ERR_INVALID_ARGUMENT', /would overwrite the input/);
+  });
+
   test.each([
+    ['shifted tokens', shifted, {}, 'ERR_UNSUPPORTED', /discard has moved the tokens from 1 on/],
     ['an empty cache', () => filled(0), {}, 'ERR_INCOMPATIBLE', /the cache is empty/],
     [
       'a batch',

@@ -82,7 +82,8 @@ function countLayers({ layers, decoderLayers }: ModelPlan): Plan['layers'] {
 
 function trainedContext({ settings }: Decoder): number | undefined {
   const keys = ['max_position_embeddings', 'n_positions', 'max_seq_len', 'model_max_length'];
-  const key = keys.find((name) => settings.has(name));
+  // Tokenizers write 1e30 for no limit.
+  const key = keys.find((name) => settings.has(name) && !(Number(settings.get(name)) >= 2 ** 53));
   return key === undefined ? undefined : settings.integer(key);
 }
 

@@ -5,10 +5,11 @@ import { type GgufModel, readGguf } from '../../models/gguf';
 import { DEFAULT_SLACK } from '../../models/kv';
 import * as check from '../../util/check';
 import { expected, MetalKVError } from '../../util/errors';
-import { filePath } from '../../util/io/file';
+import { filePath, withInputFile } from '../../util/io/file';
 import { rotatingBuffers } from '../../util/io/pacing';
 import { publishFile } from '../../util/io/publish';
 import {
+  assertInDecoderOrder,
   type Contents,
   heldBy,
   type LayerContents,
@@ -16,8 +17,9 @@ import {
   watched,
   withContentsOf,
 } from '../contents';
+import { MAX_ROW_BYTES } from './cache-reader';
 import { checkLayout, defaultLayout, encodingsOf } from './encodings';
-import { checkFileOptions } from './files';
+import { checkFileOptions, refuseOverwriting } from './files';
 import { type LlamaStateOptions, STATE_OPTIONS, withState } from './import';
 import { type Rows, SIDES, type StateLayout } from './layout';
 import { writeStateFile } from './state-writer';
@@ -60,6 +62,7 @@ export async function exportLlamaState(
 
   await withContentsOf(cache, async (captured) => {
     const model = await readGguf(modelPath, signal);
+    await withInputFile(modelPath, (gguf) => refuseOverwriting([gguf], target));
     const layout = await layoutLike(given.like, model, signal);
     const contents = watched(captured, { signal, onProgress });
     const write = stateWriter(contents, model, { layout, tokens, rotated });
@@ -88,7 +91,12 @@ export function stateWriter(
   { layout, tokens, rotated }: { layout: StateLayout; tokens: number[]; rotated: boolean },
 ): (file: FileHandle) => Promise<void> {
   const layers = leavesOf(contents.layers);
+  assertInDecoderOrder(contents);
   checkShapes(layers, model);
+  const formats = layout.caches.flatMap(({ keys, values }) => [...keys, ...values]);
+  if (formats.some(({ rowBytes }) => rowBytes > MAX_ROW_BYTES)) {
+    throw misfit(model, `a token's keys or values have over ${MAX_ROW_BYTES} bytes in a layer`);
+  }
   const length = lengthOf(layers, tokens, model);
   const ranges = model.caches.map((numbers) => rangeOf(layers, model, numbers, length));
   const encodings = encodingsOf(layout, model, rotated);
@@ -132,6 +140,11 @@ function lengthOf([{ fills }]: LayerContents[], tokens: number[], model: GgufMod
   if (fills.length > 1) throw misfit(model, `a state has one row, and the cache ${fills.length}`);
   const length = fills.at(0)?.length ?? 0;
   if (length === 0) throw misfit(model, 'the cache is empty');
+  const { shiftedFrom } = fills[0];
+  if (shiftedFrom !== undefined) {
+    const why = `discard has moved the tokens from ${shiftedFrom} on, which a state cannot record`;
+    throw new MetalKVError('ERR_UNSUPPORTED', `Cannot make a state: ${why}. Rewind to there`);
+  }
   if (tokens.length !== length) {
     throw expected('the number of tokens', `${length}, as the cache has,`, tokens.length);
   }

@@ -6,6 +6,7 @@ import type { RecurrentCacheOptions } from '../../models/recurrent';
 import { bytesOfRange, type PlaneRange } from '../../sequence/transfer';
 import { MetalKVError, show } from '../../util/errors';
 import {
+  assertInDecoderOrder,
   type Contents,
   describe,
   type LayerContents,
@@ -40,7 +41,8 @@ const NARROW_INPUTS = /^(qwen3_next|qwen3_5|prism_hadamard_qwen35)/;
 
 /** The contents as the model that they were made for keeps them. Throws if it needs more than they hold. */
 export function asItsModelWants(contents: Contents): Contents {
-  const { modelType = '', modelDtype = 'f32' } = contents.models?.[0] ?? {};
+  assertInDecoderOrder(contents);
+  const { modelType = '', modelDtype = 'f32', hasLinearLayers } = contents.models?.[0] ?? {};
   const layers = leavesOf(contents.layers);
   const refuse = (layer: number, reason: string): MetalKVError =>
     new MetalKVError(
@@ -48,6 +50,12 @@ export function asItsModelWants(contents: Contents): Contents {
       `Cannot save layer ${layer}: mlx-lm's ${show(modelType)} ${reason}`,
     );
 
+  if (hasLinearLayers) {
+    throw refuse(
+      0,
+      'wants an empty cache for each replace_with_linear layer, which no file can hold',
+    );
+  }
   if (EXPAND_LATENTS.includes(modelType)) {
     throw refuse(
       0,

@@ -13,7 +13,7 @@ export function shiftEntries({ layers }: Contents, prefix: string): [string, str
   return shifts.some((shift) => shift !== null) ? [[prefix + KEY, JSON.stringify(shifts)]] : [];
 }
 
-/** Parts a file's metadata into the user's own and each row's shift. */
+/** Splits a file's metadata into the user's own and each row's shift. */
 export function takeShifts(
   { [KEY]: text = '[]', ...metadata }: Record<string, string>,
   lengths: readonly number[],

@@ -120,6 +120,10 @@ export const FULL = {
     {
       spellings: DBRX_KEYS,
       rope: { turns: ({ settings }) => settings.flag('attn_config.rope') },
+      kvHeads: ({ settings }) =>
+        settings.get('attn_config.attn_type') === 'multiquery_attention'
+          ? 1
+          : settings.integerOr('num_key_value_heads', () => queryHeads(settings)),
     },
   ),
   nanochat: heads([12, 768, 6], {}, REVERSED),
@@ -190,7 +194,7 @@ export const FULL = {
     { num_loops: 1 },
     {
       depth(settings) {
-        // Every run but the last has a weight there.
+        // This list has an item for each run but the last.
         const weights = settings.get('loop_loss_weights');
         const extra = Array.isArray(weights) ? weights.length : 0;
         return settings.layerCount * (extra > 0 ? extra + 1 : settings.integer('num_loops'));

@@ -5,7 +5,6 @@
 import type { Family } from './family';
 import { FULL } from './full';
 import { HYBRID } from './hybrid';
-import type { Traits } from './rows';
 import * as states from './states';
 import { WINDOWED } from './windowed';
 
@@ -39,7 +38,8 @@ export const ALIASES: ReadonlyMap<string, keyof typeof families> = new Map([
 ]);
 
 /** What the model around a decoder changes in its family, by that model's type. */
-export const WRAPPERS: ReadonlyMap<string, Traits> = new Map<string, Traits>([
+export const WRAPPERS: ReadonlyMap<string, Partial<Family>> = new Map<string, Partial<Family>>([
+  ['deepseek_vl_v2', { defaults: { ...FULL.deepseek_v2.defaults, num_hidden_layers: 30 } }],
   ['gemma3', { bidirectional: 'images' }],
   [
     'kimi_k3',

@@ -39,7 +39,7 @@ function gemma4(window: number, use_bidirectional_attention?: string): Family {
     pattern: (settings, layer) =>
       layer === settings.layerCount - 1 ? 'full' : layers.slidingThenFull(settings, layer),
     redirects(layer) {
-      // Newer configs give the same sizes there.
+      // Newer configs have the sizes of full layers in `per_layer_config`.
       if (layer.settings.has('per_layer_config')) return {};
       const hasOwnHeads = layer.settings.flag('attention_k_eq_v');
       return inLayers('full', {
@@ -65,7 +65,7 @@ const exaone4 = alternating(
   {},
   {
     pattern: layers.periodOrLetters,
-    // A model with windows leaves positions to them.
+    // In a model with windows, only the sliding layers have RoPE.
     rope: { turns: (layer) => isSliding(layer) || !layer.settings.has('sliding_window') },
   },
 );
