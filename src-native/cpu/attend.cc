@@ -19,10 +19,14 @@ constexpr double kTasksPerThread = 4;
 
 constexpr uint64_t kLeastCutTokens = 128;
 
+// Bands add few tokens at a time to their sums. After one strong token, such as an attention sink,
+// rounding could lose a noticeable share of more tokens than this.
+constexpr uint64_t kMostBandTokens = 8192;
+
 // More queries than this gain nothing by reading a prefix together.
 constexpr uint32_t kMostSharers = 256;
 
-// A task, whose tokens may be cut for several threads.
+// A task, whose tokens may be cut into ranges that are attended apart.
 struct Job {
   AttentionTask task;
   bool tiled = false;
@@ -102,7 +106,8 @@ void addJobs(const AttentionTask& whole, const Kernels& kernels, std::vector<Job
     task.heads = {head, std::min(whole.heads.end, head + headStep)};
     for (uint64_t member = 0; member < whole.members.end; member = task.members.end) {
       task.members = {member, std::min(member + memberStep, roundUp(member + 1, sharing))};
-      jobs.push_back({task, tiled});
+      const uint64_t cuts = tiled ? 1 : divideUp(bulkOf(task).size(), kMostBandTokens);
+      jobs.push_back({task, tiled, std::max<uint32_t>(1, cuts)});
     }
   }
 }
@@ -204,7 +209,8 @@ class Attention {
     const double fairShare = nanoseconds / (context_.threads * kTasksPerThread);
     for (Job& job : jobs) {
       const auto wanted = static_cast<uint64_t>(std::lround(estimate(job.task) / fairShare));
-      job.cuts = std::max<uint64_t>(1, std::min(wanted, bulkOf(job.task).size() / kLeastCutTokens));
+      const uint64_t most = bulkOf(job.task).size() / kLeastCutTokens;
+      job.cuts = std::max<uint64_t>(job.cuts, std::min(wanted, most));
     }
   }
 

@@ -1,6 +1,6 @@
 import { KVCache } from 'metal-kv';
 import { filled, meansSeen, tinyCache, write } from '../support/counting';
-import { describeBackends } from '../support/devices';
+import { describeBackends, trackDevices } from '../support/devices';
 import { expectError } from '../support/errors';
 import { chunks, range } from '../support/lists';
 import { seeded } from '../support/random';
@@ -99,6 +99,15 @@ describeBackends('attention', (open) => {
     );
   });
 
+  test.each([0, 1, 2, 3])('an infinite score of head %i stays in that head', (bad) => {
+    using cache = new KVCache(open(), { kvHeads: 1, headDim: 2, valueDim: 1 });
+    const keys = range(0, 256).flatMap((at) => [1, at === 200 ? 100 : 0]);
+    cache.append(Float32Array.from(keys), Float32Array.from(range(0, 256)));
+    const data = range(0, 4).flatMap((head) => (head === bad ? [Infinity, 0] : [0, 1]));
+    const out = take(cache.attend({ data, shape: [1, 1, 4, 2] }, { scale: 1 }));
+    expect(out.toSpliced(bad, 1)).toEqual(Array(3).fill(expect.closeTo(200)));
+  });
+
   test('neither stale tokens nor later ones reach a result', () => {
     using cache = tinyCache(open());
     write(cache, new Array(64).fill(NaN));
@@ -134,5 +143,21 @@ describeBackends('attention', (open) => {
       'ERR_OUT_OF_RANGE',
       /at most 3 queries.*rewindSlack \+ 1/,
     );
+  });
+});
+
+describe('a long row on one thread', () => {
+  const open = trackDevices();
+
+  test.each([17, 19, 21])('counts its weak tokens after one with a logit of %i', (logit) => {
+    const [tokens, kvHeads, headDim] = [65_536, 8, 128];
+    using cache = new KVCache(open('cpu', { threads: 1 }), { kvHeads, headDim });
+    const keys = new Float32Array(1024 * kvHeads * headDim);
+    const values = keys.map(() => 1);
+    cache.append(keys.with(0, logit), values);
+    while (cache.offset < tokens) cache.append(keys, values);
+    const data = new Float32Array(kvHeads * headDim).with(0, 1);
+    const [mean] = take(cache.attend({ data, shape: [1, 1, kvHeads, headDim] }, { scale: 1 }));
+    expect(Math.abs(mean - 1)).toBeLessThan(1e-4);
   });
 });

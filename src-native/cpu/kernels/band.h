@@ -100,11 +100,8 @@ METALKV_INLINE void gatherStrips(const PlaneView& view, size_t start, std::span<
       Lines ahead = view.ahead->take(sharePerVector * kWidth);
       const size_t offset = view.offset + (band.head * view.dim + d) * bytesOf(kType);
       float* sums = band.sums + d * kMembers;
-      Vec<Isa> strip[kWidth * kMembers];
-      METALKV_UNROLL
-      for (size_t i = 0; i < kWidth * kMembers; i++) {
-        strip[i] = vectorAt<Isa>(sums + i * Isa::kLanes);
-      }
+      // From zero, since one weak token may be too little to change the sums so far.
+      Vec<Isa> strip[kWidth * kMembers] = {};
       size_t t = 0;
       for (; t + kTokens <= count; t += kTokens) {
         addValues<Isa, kType, kMembers, kWidth, kTokens>(tokens + t, offset, weights + t * kSlots,
@@ -116,7 +113,7 @@ METALKV_INLINE void gatherStrips(const PlaneView& view, size_t start, std::span<
       }
       METALKV_UNROLL
       for (size_t i = 0; i < kWidth * kMembers; i++) {
-        vectorAt<Isa>(sums + i * Isa::kLanes) = strip[i];
+        vectorAt<Isa>(sums + i * Isa::kLanes) += strip[i];
       }
       ahead.prefetchRest();
     }
@@ -160,7 +157,7 @@ void weighBands(std::span<Band> bands, size_t tokens, size_t dim) {
     store<Isa>(scores + count, splat<Isa>(-kInfinity));
     Vec<Isa> peaks = splat<Isa>(-kInfinity);
     for (size_t i = 0; i < count; i += Isa::kLanes) peaks = Isa::max(load<Isa>(scores + i), peaks);
-    if (Isa::largest(peaks - load<Isa>(band.base.data())) > kHeadroom) {
+    if (anyAbove<Isa>(peaks - load<Isa>(band.base.data()), kHeadroom)) {
       raiseBase<Isa, kMembers>(band, peaks, dim);
     }
 

@@ -153,7 +153,7 @@ void gatherCodes(const PlaneView& view, std::span<Band> bands) {
     const Vec<Isa> peaks = load<Isa>(band.peaks.data());
     const Vec<Isa> total = fold<Isa, Fold::Sum, kSlots>(load<Isa>(band.total.data()));
     const size_t digits =
-        band.seesFew || Isa::largest(peaks - total * kLargestShare) > 0 ? kDigits : 1;
+        band.seesFew || anyAbove<Isa>(peaks - total * kLargestShare, 0) ? kDigits : 1;
     for (size_t start = 0; start < view.dim; start += view.groupSize) {
       gatherDigits<Isa, kType, kMembers>(view, band, start, digits, aheadBytes);
     }

@@ -69,6 +69,12 @@ METALKV_INLINE Vec<Isa> magnitudeOf(Vec<Isa> v) {
   return reinterpret_cast<Vec<Isa>>(reinterpret_cast<typename Isa::Bits>(v) & 0x7fffffff);
 }
 
+// A lane that is NaN hides no other.
+template <class Isa>
+METALKV_INLINE bool anyAbove(Vec<Isa> v, float bound) {
+  return Isa::largest(v > bound ? splat<Isa>(1) : Vec<Isa>{}) > 0;
+}
+
 // Lane i of the result is lane (i / kRepeats) ^ kFlip of `v`.
 template <class Isa, size_t kRepeats, size_t kFlip, size_t... kLane>
 METALKV_INLINE Vec<Isa> rearrange(Vec<Isa> v, std::index_sequence<kLane...> /*lanes*/) {
