@@ -61,7 +61,9 @@ function checkBundle(path) {
 
 function checkAddon() {
   configureGyp(folder, env, arch);
-  run('make', [`CXX="${COMPILER}" -Werror`, '--silent', `--jobs=${availableParallelism()}`], {
+  // Nothing runs, and unoptimized code has the same warnings and needs no fewer symbols.
+  const settings = [`CXX="${COMPILER}" -Werror`, 'CXXFLAGS=-O0'];
+  run('make', [...settings, '--silent', `--jobs=${availableParallelism()}`], {
     cwd: join(folder, 'build'),
     env,
   });

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "fixture.h"
@@ -43,15 +44,18 @@ int countFailures(const char* isa, uint32_t threads, uint32_t firstSeed, uint32_
 }  // namespace
 }  // namespace metalkv::test
 
-// Arguments: the first seed, and n to run only every nth seed.
+// Arguments: the first seed, n to run only every nth seed, and the one instruction set to test.
 int main(int argc, char** argv) {
   const uint32_t seed = argc > 1 ? std::strtoul(argv[1], nullptr, 10) : 1;
   const uint32_t thinning = argc > 2 ? std::strtoul(argv[2], nullptr, 10) : 1;
+  std::vector<const char*> names;
+  for (const auto* kernels : metalkv::cpu::availableKernels()) names.push_back(kernels->name);
+  if (argc > 3 && argv[3][0] != '\0') names = {argv[3]};
   int failures = 0;
-  for (const metalkv::cpu::Kernels* kernels : metalkv::cpu::availableKernels()) {
+  for (const char* name : names) {
     for (const uint32_t threads : {1, 3}) {
-      failures += metalkv::test::countFailures(kernels->name, threads, seed + (threads - 1) * 1000,
-                                               thinning);
+      failures +=
+          metalkv::test::countFailures(name, threads, seed + (threads - 1) * 1000, thinning);
     }
   }
   return failures == 0 ? 0 : 1;

@@ -26,6 +26,7 @@ const cross = (process.env.CXX_ARM64 ?? 'aarch64-linux-gnu-g++').split(' ');
  * @typedef {object} Variant
  * @property {string[]} compiler with this build's own flags
  * @property {string[]} [kernelFlags] for the files that instantiate the kernels
+ * @property {string} [isa] the one instruction set to test; by default, all that the machine has
  * @property {string[]} launcher what runs the program, if it cannot run by itself
  * @property {number} thinning slow builds run only every nth seed
  */
@@ -33,7 +34,13 @@ const cross = (process.env.CXX_ARM64 ?? 'aarch64-linux-gnu-g++').split(' ');
 /** @type {Record<string, Variant>} */
 const VARIANTS = {
   plain: { compiler: [...host, '-O3'], launcher: [], thinning: 1 },
-  neon: { compiler: [...cross, '-O3', '-static'], launcher: ['qemu-aarch64'], thinning: 4 },
+  neon: {
+    compiler: [...cross, '-O1', '-static'],
+    kernelFlags: ['-O3'],
+    isa: 'neon',
+    launcher: ['qemu-aarch64'],
+    thinning: 4,
+  },
   asan: {
     compiler: [...host, '-O1', '-g1', ...ASAN_FLAGS],
     kernelFlags: ['-O0'], // optimizing them with these checks takes longer than it saves
@@ -52,6 +59,7 @@ async function execute([program, ...args]) {
 
 /** @param {string} name a key of VARIANTS @returns {Promise<string>} the program's path */
 async function build(name) {
+  const { kernelFlags = [], isa = '' } = VARIANTS[name];
   const compiler = [...VARIANTS[name].compiler, ...FLAGS];
   const folder = join(ROOT, 'build', 'kernel-tests', name);
   mkdirSync(folder, { recursive: true });
@@ -67,7 +75,8 @@ async function build(name) {
   const waiting = sources.values();
   const compileRest = async () => {
     for (const source of waiting) {
-      const extra = source.includes('/isa/') ? (VARIANTS[name].kernelFlags ?? []) : [];
+      const isTested = source.includes(`/isa/${isa}`);
+      const extra = isTested ? kernelFlags : source.includes('/isa/') ? ['-O0'] : [];
       await execute([...compiler, ...extra, '-c', source, '-o', objectOf(source)]);
     }
   };
@@ -89,8 +98,8 @@ async function main() {
   const names = Object.keys(chosen);
   for (const name of names.length > 0 ? names : ['plain']) {
     console.log(`Kernel tests: ${name}`);
-    const { launcher, thinning } = VARIANTS[name];
-    await execute([...launcher, await build(name), seed ?? '1', String(thinning)]);
+    const { launcher, thinning, isa = '' } = VARIANTS[name];
+    await execute([...launcher, await build(name), seed ?? '1', String(thinning), isa]);
   }
 }
 

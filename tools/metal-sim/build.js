@@ -119,7 +119,12 @@ class Build {
       const run = (/** @type {string} */ path) => compileShader(shader, path);
       kernels.push(make({ output, recipe: [clang(), shader], inputs, run }));
     }
-    const objects = sources.map((source) => this.#compile(source, folder, flags));
+    // With the sanitizers' checks, optimizing the CPU's kernels takes longer than it saves.
+    const isUnoptimized = (/** @type {string} */ source) =>
+      this.sanitizers.length > 0 && source.includes('/cpu/isa/');
+    const objects = sources.map((source) =>
+      this.#compile(source, folder, isUnoptimized(source) ? [...flags, '-O0'] : flags),
+    );
     const output = join(this.folder, `${name}.node`);
     return this.#link(output, [...kernels, ...objects, this.runtime()], ['-Wl,-rpath,$ORIGIN']);
   }
