@@ -4,7 +4,7 @@ import { contextOf, type Device } from '../device/device';
 import { assertLive, Handle, LIFETIME, Lifetime } from '../device/handle';
 import type { Stack } from '../sequence/stack';
 import * as check from '../util/check';
-import { expected } from '../util/errors';
+import { expected, hasCode } from '../util/errors';
 import { type Chain, longestOf } from './chain';
 import type {
   CheckpointOptions,
@@ -148,7 +148,8 @@ export class PrefixCache extends Handle {
    */
   // eslint-disable-next-line @typescript-eslint/require-await -- errors are rejections, as in its peers
   async insert(cache: Cache, tokens: Tokens, options?: InsertOptions): Promise<void> {
-    const { stack, schemes, prompt, given } = this.#request(cache, tokens, options, ['row']);
+    const request = this.#request(cache, tokens, options, ['row']);
+    const { stack, prompt, given } = request;
     const { passage } = prompt;
     const row = checkRow(stack, given.row);
     stack.assertAligned('insert a prefix');
@@ -157,19 +158,7 @@ export class PrefixCache extends Handle {
       const what = `at least ${offset}, the cache's offset,`;
       throw expected('the length of tokens', what, passage.end, 'ERR_SHAPE_MISMATCH');
     }
-    const length = passage.outsideMedia(offset);
-    const scheme = length > 0 && schemes.find((one) => one.canCapture(stack, row, length));
-    if (!scheme) return;
-    const end = this.#tier ? length : this.#tree.roomFor(scheme, prompt, length);
-    if (end === 0) return;
-    const chain = this.#tree.chainOf(scheme, prompt, end);
-    try {
-      chain.capture(stack, row, end);
-      this.#tree.insert(chain);
-      this.#tier?.save(chain);
-    } finally {
-      chain.release();
-    }
+    this.#keep(request, row, passage.outsideMedia(offset), this.#tier);
   }
 
   /**
@@ -331,6 +320,22 @@ export class PrefixCache extends Handle {
     return [...new Set(wanted)].filter((at) => at > reusable).sort((a, b) => a - b);
   }
 
+  /** Gives the tree, and `tier`, a row's first `length` tokens, in the first scheme that can have them. */
+  #keep({ stack, schemes, prompt }: Request, row: number, length: number, tier?: StoreTier): void {
+    const scheme = length > 0 && schemes.find((one) => one.canCapture(stack, row, length));
+    if (!scheme) return;
+    const end = tier ? length : this.#tree.roomFor(scheme, prompt, length);
+    if (end === 0) return;
+    const chain = this.#tree.chainOf(scheme, prompt, end);
+    try {
+      chain.capture(stack, row, end);
+      this.#tree.insert(chain);
+      tier?.save(chain);
+    } finally {
+      chain.release();
+    }
+  }
+
   #chainsOf({ schemes, prompt, limit }: Request): Chain[] {
     return schemes.map((scheme) => this.#tree.chainOf(scheme, prompt, limit));
   }
@@ -341,14 +346,26 @@ export class PrefixCache extends Handle {
     load?.chains.forEach((loaded, i) => chains[i].absorb(loaded, request.limit));
     load?.release();
     const chain = longestOf(chains);
+    const { reusable, scheme } = chain;
     for (const other of chains) if (other !== chain) other.release();
     try {
-      const { reusable } = chain;
       this.#tree.insert(chain);
       chain.restoreTo(request.stack);
-      return reusable;
     } finally {
       chain.release();
+    }
+    if (request.schemes.find(({ reach }) => reach >= reusable) !== scheme) {
+      this.#migrate(request, reusable);
+    }
+    return reusable;
+  }
+
+  /** Version 1 of the store kept every window as a checkpoint. In ranges it serves shorter prompts too. */
+  #migrate(request: Request, length: number): void {
+    try {
+      this.#keep(request, 0, length);
+    } catch (error) {
+      if (!hasCode(error, 'ERR_OUT_OF_MEMORY')) throw error;
     }
   }
 }

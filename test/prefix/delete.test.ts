@@ -104,6 +104,54 @@ describe('delete', () => {
     },
   );
 
+  test.each([1, 2, 3, 4, 5, 6])('reaches a chat whose write %i failed', async (call) => {
+    const store = new MapStore();
+    using prefixes = prefixesOn(open('cpu'), store, 0);
+    const chats = [1000, 2000].map((first) => [...run(0, 70), ...run(first, 150)]);
+    await insert(prefixes, plan, chats[0], 0);
+    await prefixes.flush();
+    const set = store.set.bind(store);
+    store.set = (...args) => (--call === 0 ? Promise.reject(new Error('down')) : set(...args));
+    for (let turn = 0; turn < 2; turn++) await insert(prefixes, plan, chats[1], 0);
+    await forget(prefixes, plan, chats[0]);
+    expect(store.keys('chunk')).toEqual([]);
+  });
+
+  test('can rely on the archive of a chat that is in use', async () => {
+    const store = Object.assign(new MapStore(), { touch: jest.fn(async () => {}) });
+    using prefixes = prefixesOn(open('cpu'), store, 0);
+    const chats = run(1, 17).map((chat) => [...run(0, 70), ...run(1000 * chat, 100)]);
+    for (const chat of chats) await insert(prefixes, plan, chat);
+    await prefixes.flush();
+    const [archive] = store.keys('branches-');
+    for (const use of [insert, reused]) {
+      store.touch.mockClear();
+      await use(prefixes, plan, chats[0]);
+      await prefixes.flush();
+      expect(store.touch.mock.calls.flat(2)).toContain(archive);
+    }
+  });
+
+  test('works on a store that is too full to write', async () => {
+    const store = new MapStore();
+    using prefixes = prefixesOn(open('cpu'), store, 0);
+    await insert(prefixes, plan, tokens, 70);
+    await prefixes.flush();
+    jest.spyOn(store, 'set').mockRejectedValue(new Error('full'));
+    await forget(prefixes, plan, tokens, { from: 70 });
+    expect(store.keys('chunk')).toHaveLength(1);
+  });
+
+  test('lets state be read again when one of two calls at once has failed', async () => {
+    const store = new MapStore();
+    using prefixes = prefixesOn(open('cpu'), store, 0);
+    jest.spyOn(store, 'delete').mockRejectedValueOnce(new Error('down'));
+    await Promise.allSettled([forget(prefixes, plan, tokens), forget(prefixes, plan, tokens)]);
+    await insert(prefixes, plan, tokens);
+    await prefixes.flush();
+    expect(await reused(prefixes, plan, tokens)).toBe(200);
+  });
+
   test('leaves other salts and media alone', async () => {
     const device = open('cpu');
     using prefixes = prefixesOn(device, new MapStore());
@@ -159,7 +207,7 @@ describe('delete', () => {
     expect(await reused(prefixes, plan, tokens)).toBe(0);
   });
 
-  test.each([1, 2, 3, 4, 5, 6, 7, 8])(
+  test.each([1, 2, 3, 4, 5, 6])(
     'serves nothing after failing at call %i, and can go on',
     async (call) => {
       const store = new MapStore();

@@ -87,6 +87,17 @@ describeBackends('a window that has not wrapped', (open, backend) => {
     expect(await server.restore(run(0, 80))).toMatchObject({ reused: 20 });
   });
 
+  test('serves shorter prompts, once it is read from such a checkpoint', async () => {
+    cpSync(fixturePath('golden', 'store-v1-unwrapped'), scratch(), { recursive: true });
+    const store = new DiskStore({ directory: scratch(), maxBytes: 2 ** 20 });
+    using prefixes = new PrefixCache(open(), { maxBytes: 2 ** 20, namespace: 'golden', store });
+    using cache = build(prefixes.device, PLAN);
+    expect(await prefixes.restore(cache, run(0, 80))).toBe(70);
+    expect(await prefixes.restore(cache, run(0, 50))).toBe(49);
+    expectHolds(cache, PLAN, run(0, 49));
+    await prefixes.flush();
+  });
+
   test('is read from version 2, with its media', async () => {
     cpSync(fixturePath('golden', 'store-v2'), scratch(), { recursive: true });
     const server = serverOn(scratch());

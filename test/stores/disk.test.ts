@@ -55,7 +55,7 @@ describe('at its limit', () => {
   };
 
   test('the least recently used prompt goes first, from its end', async () => {
-    const server = restarting(open('cpu'), WIDE, storeOf(800 * KiB));
+    const server = restarting(open('cpu'), WIDE, storeOf(760 * KiB));
     for (const id of [1, 2, 3]) await server.insert(prompt(id));
     await server.restore(prompt(1));
     await server.insert(prompt(4).slice(0, 128));

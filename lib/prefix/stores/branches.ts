@@ -5,8 +5,17 @@
 // Older passages move on to the place's archives. Only a deletion reads those, to find every prompt
 // that goes on from what it deletes.
 
+import { pacer } from '../../util/io/pacing';
 import { Passage } from '../passage';
-import { CHUNK_TOKENS, MEDIUM_WORDS, mediumOf, type Place, wordsOf } from './address';
+import {
+  type Addresses,
+  CHUNK_TOKENS,
+  lastChunkOf,
+  MEDIUM_WORDS,
+  mediumOf,
+  type Place,
+  wordsOf,
+} from './address';
 import type { Connection } from './connection';
 import { newEntry, payloadOf } from './entry';
 
@@ -51,10 +60,24 @@ export async function removeBranches(
   }
 }
 
-async function listKeysOf(connection: Connection, place: Place): Promise<string[]> {
-  const keys = [place.branchesKey, ...place.archiveKeys];
-  const found = await connection.has(keys);
-  return keys.filter((_, i) => found[i]);
+/** The archives that may list a prompt's chunks up to `end`. They have to last as long as those do. */
+export async function archivesAlong(
+  connection: Connection,
+  addresses: Addresses,
+  end: number,
+): Promise<string[]> {
+  const pause = pacer();
+  const keys: string[] = [];
+  for (let chunk = 0; chunk <= lastChunkOf(end); chunk++) {
+    const place = addresses.at(chunk);
+    keys.push(place.archiveKeyOf(place.own));
+    await pause();
+  }
+  return connection.present(keys);
+}
+
+function listKeysOf(connection: Connection, place: Place): Promise<string[]> {
+  return connection.present([place.branchesKey, ...place.archiveKeys]);
 }
 
 function capacityOf({ branchesKey }: Place, key: string): number {

@@ -48,6 +48,12 @@ export class Connection {
     return found;
   }
 
+  /** Those of `keys` that the store has. */
+  async present(keys: readonly string[]): Promise<string[]> {
+    const found = await this.has(keys);
+    return keys.filter((_, i) => found[i]);
+  }
+
   /** The first key ends up as the most recently used. */
   async touch(keys: readonly string[]): Promise<void> {
     for (const group of groupsOf(keys, KEYS_PER_CALL).reverse()) {

@@ -20,6 +20,7 @@ export async function erase(
   from: number,
 ): Promise<void> {
   if (from >= addresses.passage.end) return;
+  const { scheme } = addresses;
   const pause = pacer();
   const isDoomedAt = (place: Place) => (branch: Passage) => branch.sharedEnd(place.own) > from;
   const places = [addresses.at(Math.floor(from / CHUNK_TOKENS))];
@@ -28,11 +29,16 @@ export async function erase(
     const doomed = (await readAllBranches(connection, place)).filter(isDoomedAt(place));
     // Of the prompt's own chunk and of each other, any beginning may have been stored too.
     for (const chunk of [own, ...doomed]) {
-      await eraseEndings(connection, addresses.scheme, place, chunk, from);
+      await eraseEndings(connection, scheme, place, chunk, from);
       await pause();
     }
-    // Its own chunk goes even if it seems absent, so that a store which is partly down says so.
-    await connection.delete([place.chunkKey(own)]);
+    // Its own entries go even if they seem absent, so that a store which is partly down says so,
+    // and drops the copies that it made while it was.
+    await connection.delete([
+      place.chunkKey(own),
+      ...(scheme.needsCheckpoints ? [place.checkpointKey(own)] : []),
+      ...(scheme.hasExactCopies ? [place.exactKey(own)] : []),
+    ]);
 
     if (isWhole(own)) places.push(addresses.at(own.end / CHUNK_TOKENS));
     for (const chunk of doomed) {
@@ -41,7 +47,9 @@ export async function erase(
     }
   }
   // The lists go last, the deepest first, so that a call that failed can find its way again.
-  for (const place of places.reverse()) await removeBranches(connection, place, isDoomedAt(place));
+  for (const place of places.reverse()) {
+    await ifWritable(connection, removeBranches(connection, place, isDoomedAt(place)));
+  }
 }
 
 /** Removes what was stored for each beginning of a chunk that reaches past `from`. */
@@ -61,13 +69,20 @@ async function eraseEndings(
   const checkpoints = needsCheckpoints ? await present((end) => place.checkpointKey(end)) : [];
   const copies = hasExactCopies ? await present((ending) => place.exactKey(ending)) : [];
 
-  if (from > chunk.start && chunks.length > 0) await keepHead(connection, place, chunks[0], from);
+  if (from > chunk.start && chunks.length > 0) {
+    await ifWritable(connection, keepHead(connection, place, chunks[0], from));
+  }
   const parts = [
     ...chunks.flatMap((ending) => place.chunkParts(ending)),
     ...checkpoints.flatMap((ending) => place.checkpointParts(ending)),
     ...copies.flatMap((ending) => place.exactParts(ending)),
   ];
   await connection.delete(parts.map(({ key }) => key));
+}
+
+/** A full store refuses writes, but can still delete. Without these, only a few tokens are lost. */
+function ifWritable(connection: Connection, writing: Promise<void>): Promise<void> {
+  return writing.catch((error) => connection.report(error));
 }
 
 const isWhole = ({ tokens }: Passage): boolean => tokens.length === CHUNK_TOKENS;

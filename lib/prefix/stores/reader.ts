@@ -12,6 +12,7 @@ import {
   type Part,
   type Place,
 } from './address';
+import { archivesAlong } from './branches';
 import type { Connection } from './connection';
 import { HEADER_BYTES } from './entry';
 import type { Load } from './load';
@@ -72,7 +73,8 @@ export class Reader {
       const { place, ending } = addresses.endingAt(end);
       keys.push(place.markKey, ...keysOf(place.checkpointParts(ending)));
     }
-    await this.connection.touch([...keys, ...this.exactKeys]);
+    const archives = await archivesAlong(this.connection, addresses, end);
+    await this.connection.touch([...keys, ...this.exactKeys, ...archives]);
   }
 
   private partsOf(chunk: number): Part[] {

@@ -102,18 +102,16 @@ export class StoreTier {
   async delete(schemes: readonly Scheme[], prompt: Prompt, from: number): Promise<void> {
     const { connection, deletions } = this;
     const deletion = { chain: new Chain(schemes[0], prompt), from, hasFailed: false };
-    for (const old of deletions) {
-      const isCovered = from <= old.from && old.chain.sharedEnd(deletion.chain) > from;
-      if (old.hasFailed && isCovered) deletions.delete(old);
-    }
     deletions.add(deletion);
     for (const load of this.loads) load.cut(this.readableOf(load.chains[0]));
     try {
       await this.queue.inTurn(async () => {
         for (const scheme of schemes) await erase(connection, new Addresses(scheme, prompt), from);
       });
+      this.dropFailedUnder(deletion);
       deletions.delete(deletion);
     } catch (cause) {
+      this.dropFailedUnder(deletion);
       deletion.hasFailed = true;
       connection.report(cause);
       const message = `Cannot delete the prompt from the store: ${messageOf(cause)}`;
@@ -134,6 +132,14 @@ export class StoreTier {
   release(): void {
     this.queue.clear();
     for (const load of this.loads) load.cut(0);
+  }
+
+  /** Forgets the failed deletions that ask for no more than this one. */
+  private dropFailedUnder({ chain, from }: Deletion): void {
+    for (const old of this.deletions) {
+      const isCovered = from <= old.from && old.chain.sharedEnd(chain) > from;
+      if (old.hasFailed && isCovered) this.deletions.delete(old);
+    }
   }
 
   /** How many of the tokens of a chain's prompt are not being deleted. */

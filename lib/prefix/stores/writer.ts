@@ -7,7 +7,7 @@ import { MetalKVError } from '../../util/errors';
 import { forEachOverlapped, pacer } from '../../util/io/pacing';
 import { Chain } from '../chain';
 import { Addresses, keysOf, lastChunkOf, type Part } from './address';
-import { addBranch } from './branches';
+import { addBranch, archivesAlong } from './branches';
 import type { Connection } from './connection';
 import { newEntry, payloadOf } from './entry';
 
@@ -78,14 +78,15 @@ export async function writePrompt(connection: Connection, job: Job): Promise<boo
   if (!complete && scheme.needsCheckpoints) return false;
 
   const keys = units.flatMap(({ signKey, parts }) => [signKey, ...keysOf(parts)]);
-  const present = await connection.has(keys);
-  const absent = new Set(keys.filter((_, i) => !present[i]));
+  const present = await connection.present(keys);
+  const absent = new Set(keys);
+  for (const key of present) absent.delete(key);
   if (absent.size > 0) {
     // What is there already must not be evicted to make room for the rest.
-    await connection.touch(keys.filter((_, i) => present[i]));
+    await connection.touch(present);
     await forEachOverlapped(units, (unit) => writeUnit(connection, job, unit, absent));
   }
-  await connection.touch(keys);
+  await connection.touch([...keys, ...(await archivesAlong(connection, addresses, end))]);
   return complete;
 }
 
@@ -144,10 +145,12 @@ async function writeUnit(
   // deletion has left, and are written anew.
   const isNew = absent.has(unit.parts[0].key);
   const parts = unit.parts.filter(({ key }) => isNew || absent.has(key));
-  for (const { key, ranges, bytes } of parts.reverse()) {
+  if (parts.length === 0 && absent.has(unit.signKey)) return unit.writeSign();
+  for (const [i, { key, ranges, bytes }] of parts.reverse().entries()) {
     const entry = newEntry(bytes);
     if (bytes > 0) await job.download(ranges, payloadOf(entry));
+    // The sign goes first, so that a deletion can find all that has been written.
+    if (i === 0) await unit.writeSign();
     await connection.write(key, entry);
   }
-  if (parts.length > 0 || absent.has(unit.signKey)) await unit.writeSign();
 }
