@@ -90,6 +90,17 @@ rigTest('a sequence outlives its cache, wherever that is disposed', async (rig) 
   }
 });
 
+rigTest('a sequence is attached though the one before it is disposed meanwhile', async (rig) => {
+  const context = await rig.context('llama');
+  const doomed = context.getSequence();
+  const failing = withPrefixCache(doomed, rig.prefixes).catch(() => {});
+  const attaching = rig.cached(context);
+  await doomed.dispose();
+  await failing;
+  await using sequence = await attaching;
+  assert.equal((await ask(sequence, PROMPT)).reused, 0);
+});
+
 rigTest('a window that is not what the header says is not stored', async (rig) => {
   const context = await rig.context('gemma3');
   context.model.fileInfo.architectureMetadata.attention.sliding_window = 16;

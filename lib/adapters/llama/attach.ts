@@ -75,14 +75,14 @@ export async function withPrefixCache<
   }
 }
 
-/** Shares one result between all calls with that key. A failure is not remembered. */
+/** Shares one result between all calls with that key. A failure is only that of the call that met it. */
 function once<Key extends object, Value>(
   results: WeakMap<Key, Promise<Value>>,
   key: Key,
   compute: () => Promise<Value>,
 ): Promise<Value> {
   const known = results.get(key);
-  if (known) return known;
+  if (known) return known.catch(() => once(results, key, compute));
   const result = compute();
   results.set(key, result);
   result.catch(() => results.delete(key));

@@ -7,7 +7,7 @@ import type { Device } from '../../device/device';
 import { Plane } from '../../device/dtype';
 import { type Rows, SIDES, type StateLayout } from '../../formats/llama/layout';
 import type { StateReader } from '../../formats/llama/state-reader';
-import { PARCEL_BYTES, writeStateFile } from '../../formats/llama/state-writer';
+import { writeStateFile } from '../../formats/llama/state-writer';
 import { pagedSpec } from '../../models/description';
 import { Image } from '../../sequence/image';
 import { restoreChain } from '../../sequence/restore';
@@ -32,6 +32,9 @@ import type { StateFile } from './state-file';
 
 /** Recurrent state can take hundreds of megabytes, so it is cut into layers of this size. */
 const TAIL_PIECE_BYTES = 2 ** 20;
+
+/** Read at once. Larger buffers cost page faults, and make V8 collect its garbage. */
+const PARCEL_BYTES = 2 ** 20;
 
 /** The most bytes of a token in one layer, unless a single row has more: pages of about 1 MiB. */
 const LAYER_TOKEN_BYTES = 2 ** 15;

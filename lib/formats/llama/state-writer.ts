@@ -10,7 +10,7 @@ import { FILE_MAGIC } from './state';
 import { transpose } from './transpose';
 
 /** The most rows that are moved at once. Fewer would cut a transposed V into many short pieces. */
-export const PARCEL_BYTES = 4 * 2 ** 20;
+const PARCEL_BYTES = 4 * 2 ** 20;
 
 export interface StateContents {
   readonly tokens: ArrayLike<number>;
