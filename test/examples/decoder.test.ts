@@ -1,11 +1,14 @@
 // The example decoder beside mlx-lm, on the tiny models of scripts/peers/record-models.py.
 
 import assert from 'node:assert/strict';
+import { cpSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
 import { readJson } from '../../examples/server/decoder/config.ts';
 import { Model } from '../../examples/server/decoder/model.ts';
 import { fixturePath } from '../support/fixtures';
 import { maxError } from '../support/values';
-import { forward, testBackends } from './support';
+import { forward, scratchFolder, testBackends } from './support';
 
 const flat = (matrix) => matrix.flatMap((row) => [...row]);
 
@@ -30,3 +33,17 @@ for (const type of ['llama', 'mistral', 'qwen2', 'qwen3']) {
     for (const row of rows) assert.ok(maxError(flat(row), flat(logits)) < 1e-4);
   });
 }
+
+test('a model is refused if the decoder would give it wrong logits', async () => {
+  for (const [type, changes, message] of [
+    ['qwen2', { tie_word_embeddings: false }, /no weight named lm_head/],
+    ['qwen2', { model_type: 'qwen3' }, /no weight named .*q_norm/],
+    ['llama', { rope_traditional: true }, /rope_traditional is true/],
+  ] as const) {
+    const folder = scratchFolder();
+    cpSync(fixturePath(`models/tiny-${type}`), folder, { recursive: true });
+    const config = { ...readJson<object>(folder, 'config.json'), ...changes };
+    writeFileSync(join(folder, 'config.json'), JSON.stringify(config));
+    await assert.rejects(Model.load(folder, 1), message);
+  }
+});

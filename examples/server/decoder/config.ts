@@ -20,6 +20,8 @@ export interface Config {
   rms_norm_eps?: number;
   rope_parameters?: RopeSettings;
   rope_scaling?: RopeSettings | null;
+  rope_traditional?: boolean;
+  tie_word_embeddings?: boolean;
   quantization?: unknown;
   quantization_config?: unknown;
   eos_token_id?: number | number[];
@@ -45,6 +47,7 @@ export function readConfig(folder: string): Config {
   allow('hidden_act', config.hidden_act ?? 'silu', ['silu']);
   const rope = config.rope_parameters ?? config.rope_scaling;
   allow('RoPE', rope?.rope_type ?? rope?.type ?? 'default', ['default', 'llama3']);
+  allow('rope_traditional', String(config.rope_traditional ?? false), ['false']);
   if (config.quantization || config.quantization_config) {
     throw new Error("The model's weights are quantized; this example runs F32, F16 and BF16");
   }

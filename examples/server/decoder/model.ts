@@ -21,7 +21,7 @@ import { Stage } from './stages.ts';
 export type Cache = ModelCache<KVCache>;
 export type Storage = FromConfigOptions;
 
-/** As many as a device takes by default. They never work at the same time as its own. */
+/** They never work at the same time as a device's own. Node 20 does not count a container's CPU quota. */
 export const DEFAULT_THREADS = Math.min(availableParallelism(), 8);
 
 /** The device memory that a forward pass needs, apart from the pages of the cache. */

@@ -42,7 +42,7 @@ export class Stage {
       const flat = this.#linear(`${name}.self_attn.${kind}_proj`, x);
       const heads = graph.reshape(flat, [0, -1, 1, this.headDim]);
       const norm = `${name}.self_attn.${kind}_norm`;
-      const scaled = this.weights.has(`${norm}.weight`) ? this.#normalize(norm, heads) : heads;
+      const scaled = this.config.model_type === 'qwen3' ? this.#normalize(norm, heads) : heads;
       return graph.op('RotaryEmbedding', [scaled, ...angles]);
     };
     const values = this.#linear(`${name}.self_attn.v_proj`, x);
@@ -69,7 +69,7 @@ export class Stage {
   }
 
   #predict(hidden: Value): Record<string, Value> {
-    const head = this.weights.has('lm_head.weight') ? 'lm_head' : 'model.embed_tokens';
+    const head = this.config.tie_word_embeddings ? 'model.embed_tokens' : 'lm_head';
     return { logits: this.#linear(head, this.#normalize('model.norm', hidden)) };
   }
 

@@ -24,6 +24,9 @@ class TokenWatcher extends StoppingCriteria {
   }
 }
 
+/** Something that may name the tokens at which transformers.js ends an answer. */
+type Ends = { eos_token_id?: number | number[] | null } | null | undefined;
+
 export async function openEngine(settings: Settings, prefixes: PrefixCache): Promise<Engine> {
   const { model: name, revision, weights, kv, threads } = settings;
   const tokenizer = await AutoTokenizer.from_pretrained(name, { revision });
@@ -34,7 +37,9 @@ export async function openEngine(settings: Settings, prefixes: PrefixCache): Pro
   });
   const model = withPrefixCache(plain, prefixes, { dtype: kv });
   const contextLength = model.config.max_position_embeddings ?? tokenizer.model_max_length;
-  const ends = [model.generation_config?.eos_token_id, tokenizer.eos_token_id].flat();
+  const config = model.config as Ends & { text_config?: Ends };
+  const sources: Ends[] = [model.generation_config, config, config.text_config, tokenizer];
+  const ends = sources.flatMap((source) => source?.eos_token_id ?? []);
 
   async function generate(job: Job): Promise<void> {
     const { prompt, temperature, salt, signal } = job;
