@@ -42,6 +42,12 @@ test('describes the system and the failure when the addon does not load', () => 
   expect(system).toMatch(/Processor[^]*Addon +FAILED[^]*\/nowhere\/metal_kv.node: not there/);
 });
 
+test('fails where METAL_KV_BACKEND names no backend', () => {
+  const env = { ...environmentFor('cpu'), METAL_KV_BACKEND: 'cuda' };
+  const { status, stdout } = metalKv(['doctor'], { env });
+  expect([status, stdout]).toEqual([1, expect.stringMatching(/METAL_KV_BACKEND .*'cuda'/)]);
+});
+
 test('fails on a Node that cannot save, as 22.1 has no zlib.crc32', () => {
   const NODE_OPTIONS = `--import "data:text/javascript,import z from 'node:zlib'; delete z.crc32"`;
   const { status, cpu } = doctor('cpu', { NODE_OPTIONS });

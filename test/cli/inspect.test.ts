@@ -1,5 +1,5 @@
 import { readFileSync, writeFileSync } from 'node:fs';
-import { withHeader } from '../support/cache-files';
+import { resealed, withHeader } from '../support/cache-files';
 import { fixturePath } from '../support/fixtures';
 import { useScratchDirectory } from '../support/scratch';
 import { metalKv, NO_ADDON } from './run';
@@ -35,6 +35,16 @@ mlx-lm/0.32/batch.safetensors: mlx-lm prompt cache
   1 layer   BatchRotatingKVCache { kvHeads: 2, headDim: 16, dtype: 'f16', window: 32 }
   Metadata  'model': 'synthetic'
 `);
+});
+
+test('refuses a header that is intact but untrue, as loading does', () => {
+  const file = readFileSync(fixturePath('golden/cache-v1.safetensors'));
+  writeFileSync(
+    scratch('edited'),
+    resealed(file, ({ lengths }) => lengths[2]++),
+  );
+  const { status, stderr } = inspect(scratch('edited'));
+  expect([status, stderr]).toEqual([1, expect.not.stringMatching(/checksum/)]);
 });
 
 test('describes the directory of a store', () => {

@@ -1,10 +1,9 @@
 import { mkdirSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { PassThrough, Readable, Writable } from 'node:stream';
 import { setImmediate } from 'node:timers/promises';
-import { crc32 } from 'node:zlib';
 import { loadCache, saveCache } from 'metal-kv';
 import { withBitFlipped } from '../support/bytes';
-import { bytesOf, joinFile, splitFile, streamOf, withHeader } from '../support/cache-files';
+import { bytesOf, resealed, splitFile, streamOf, withHeader } from '../support/cache-files';
 import { BACKENDS, trackDevices } from '../support/devices';
 import { expectRejection } from '../support/errors';
 import { build, feed, randomly } from '../support/plans';
@@ -37,18 +36,6 @@ async function expectRefused(bytes, code, message) {
   await expectRejection(loadCache(device, scratch('file')), code, message);
   await expectRejection(loadCache(device, streamOf(bytes)), code, message);
   expect(device.memory().reservedBytes - before).toBeLessThanOrEqual(2 ** 22);
-}
-
-/** A file with a changed header, and with the right checksum for that. */
-function resealed(bytes, edit) {
-  const file = splitFile(bytes);
-  const manifest = JSON.parse(file.metadata['metal-kv.cache']);
-  edit(manifest, file);
-  file.metadata['metal-kv.cache'] = JSON.stringify(manifest);
-  const changed = joinFile(file);
-  const dataStart = changed.length - file.data.length;
-  changed.writeUInt32LE(crc32(changed.subarray(0, dataStart)), dataStart);
-  return changed;
 }
 
 describe('loadCache', () => {

@@ -1,6 +1,7 @@
 // Cache files in memory, and ways to take them apart.
 
 import { Readable, Writable } from 'node:stream';
+import { crc32 } from 'node:zlib';
 import { saveCache } from 'metal-kv';
 
 /** The bytes that `saveCache` writes. */
@@ -39,4 +40,16 @@ export function withHeader(json, data = Buffer.alloc(0)) {
   const length = Buffer.alloc(8);
   length.writeBigUInt64LE(BigInt(Buffer.byteLength(json)));
   return Buffer.concat([length, Buffer.from(json), data]);
+}
+
+/** A file with a changed header, and with the right checksum for that. */
+export function resealed(bytes, edit) {
+  const file = splitFile(bytes);
+  const manifest = JSON.parse(file.metadata['metal-kv.cache']);
+  edit(manifest, file);
+  file.metadata['metal-kv.cache'] = JSON.stringify(manifest);
+  const changed = joinFile(file);
+  const dataStart = changed.length - file.data.length;
+  changed.writeUInt32LE(crc32(changed.subarray(0, dataStart)), dataStart);
+  return changed;
 }

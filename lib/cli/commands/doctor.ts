@@ -133,6 +133,9 @@ the exit code is 1.`,
       else await examine(report, 'metal', simulated);
       report.section('CPU');
       await examine(report, 'cpu', false);
+      if (process.env.METAL_KV_BACKEND && report.problems === 0) {
+        report.attempt('METAL_KV_BACKEND', () => openDevice().dispose());
+      }
     }
     const { problems } = report;
     report.section(problems ? `Found ${formatCount(problems, 'problem')}.` : 'All is well.');

@@ -2,9 +2,10 @@
 
 import { inspect } from 'node:util';
 import { isCacheFile } from '../../formats/cache-file/manifest';
-import { verifyCacheFile } from '../../formats/cache-file/verify';
+import { openCacheFile } from '../../formats/cache-file/open';
 import { type Blueprint, leavesOf, mapTree } from '../../formats/contents';
 import { layoutOf } from '../../formats/mlx/layout';
+import { openMlxFile } from '../../formats/mlx/load';
 import { readPlan } from '../../formats/mlx/plan';
 import { looksLikeSafetensors, readHeader } from '../../formats/safetensors';
 import { fileSource, refusal } from '../../formats/source';
@@ -26,6 +27,7 @@ interface Layer extends Blueprint {
 interface Contents {
   byteLength: number;
   rowOffsets: readonly number[];
+  shiftedFrom?: readonly number[];
   metadata: Record<string, string>;
 }
 
@@ -36,9 +38,10 @@ export const inspectSafetensors: Inspector = async ({ path, start }) => {
     const header = await readHeader(source);
     const byteLength = file.size;
     if (isCacheFile(header)) {
-      const manifest = await verifyCacheFile(source, header);
-      const { version, lengths: rowOffsets, layers, metadata } = manifest;
-      const data = { kind: 'cache', version, byteLength, rowOffsets, layers, metadata };
+      const { manifest } = await openCacheFile(file);
+      const { version, lengths: rowOffsets, shiftedFrom, layers, models, metadata } = manifest;
+      const facts = { byteLength, rowOffsets, shiftedFrom, layers, models, metadata };
+      const data = { kind: 'cache', version, ...facts };
       const rows = rowsOf(`version ${version}, checksums correct`, data, leavesOf(layers));
       return { title: 'metal-kv cache', rows, data };
     }
@@ -46,6 +49,7 @@ export const inspectSafetensors: Inspector = async ({ path, start }) => {
       const reason = 'it is a safetensors file, but of neither metal-kv nor mlx-lm';
       throw refusal(source, reason, 'ERR_INCOMPATIBLE');
     }
+    await openMlxFile(file); // It checks the layers' options.
     const { layout, lengths: rowOffsets, metadata, ...plan } = await readPlan(file);
     const layers = mapTree(plan.layers, ({ stored, kind, options }): Layer => {
       return { class: stored.className, kind, options };
@@ -59,10 +63,13 @@ export const inspectSafetensors: Inspector = async ({ path, start }) => {
 function rowsOf(format: string, contents: Contents, layers: readonly Layer[]): Row[] {
   const counts = new Map<string, number>();
   for (const text of layers.map(describeLayer)) counts.set(text, (counts.get(text) ?? 0) + 1);
+  const { shiftedFrom } = contents;
+  const shifts: Row[] = shiftedFrom ? [['Before a discard', describeRows(shiftedFrom)]] : [];
   return [
     ['Size', formatBytes(contents.byteLength)],
     ['Format', format],
     ['Tokens', describeRows(contents.rowOffsets)],
+    ...shifts,
     ...[...counts].map(([text, count]): Row => [formatCount(count, 'layer'), text]),
     ...Object.entries(contents.metadata).map(([key, value]): Row => [
       'Metadata',

@@ -61,6 +61,12 @@ export interface Manifest {
   readonly models?: Contents['models'];
 }
 
+/** A manifest, with what else its file's header says. */
+export interface FileManifest extends Manifest {
+  readonly version: number;
+  readonly metadata: Record<string, string>;
+}
+
 /** It names the oldest version that can hold the contents, so that older releases read what they can. */
 export function manifestEntries(contents: Contents): [string, string][] {
   const { fills } = leavesOf(contents.layers)[0];
@@ -100,6 +106,7 @@ function recordOf({ kind, options, bound, spec, fills, exactFills }: LayerConten
 export function layersOf(manifest: Manifest): Tree<LayerContents> {
   const { lengths, shiftedFrom } = manifest;
   checkPerRow('shiftedFrom', shiftedFrom ?? lengths, lengths);
+  const longest = lengths.reduce((most, length) => Math.max(most, length), 0);
   let planes = 0;
   return mapTree(manifest.layers, (record): LayerContents => {
     const layer = describe(record);
@@ -108,9 +115,12 @@ export function layersOf(manifest: Manifest): Tree<LayerContents> {
       checkRowCount((planes += each.planes.length), lengths.length);
     checkPerRow('oldest', record.oldest, spec.retention.kind === 'window' ? lengths : undefined);
     checkPerRow('oldestExact', record.oldestExact, exact && lengths);
+    const bound = record.bound && check.integer('bound', record.bound, 1, spec.maxTokens);
+    if (bound && longest > bound)
+      throw expected('lengths', `rows within the bound of ${bound}`, longest);
     return {
       ...layer,
-      bound: record.bound && check.integer('bound', record.bound, 1, spec.maxTokens),
+      bound,
       fills: fillsOf(spec, record.oldest, manifest),
       exactFills: exact && fillsOf(exact, record.oldestExact, manifest),
     };
@@ -144,10 +154,7 @@ export function isCacheFile({ metadata }: Header): boolean {
 }
 
 /** Reads the checksum that follows the header, and only then believes what the header says. */
-export async function readManifest(
-  source: Source,
-  header: Header,
-): Promise<Manifest & { version: number; metadata: Record<string, string> }> {
+export async function readManifest(source: Source, header: Header): Promise<FileManifest> {
   if (!isCacheFile(header)) {
     const reason = layoutOf(header.metadata)
       ? "it is an mlx-lm prompt cache; use loadMlxPromptCache from 'metal-kv/mlx'"

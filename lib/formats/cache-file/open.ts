@@ -7,14 +7,14 @@ import { type Contents, heldBy, partsOf, type StoredLayer, storedLayersOf } from
 import { readHeader } from '../safetensors';
 import { checkingHeader, fileSource, type Source } from '../source';
 import { Layout } from './layout';
-import { layersOf } from './manifest';
+import { type FileManifest, layersOf } from './manifest';
 import { verifyCacheFile } from './verify';
 
 /** Verifies every checksum first. The caller keeps the file open while it reads the contents. */
 export async function openCacheFile(
   file: InputFile,
   signal?: AbortSignal,
-): Promise<{ contents: Contents; metadata: Record<string, string> }> {
+): Promise<{ contents: Contents; metadata: Record<string, string>; manifest: FileManifest }> {
   const whole = fileSource(file);
   const stoppable: Source = {
     ...whole,
@@ -43,7 +43,11 @@ export async function openCacheFile(
     for (const [range, part] of partsOf(ranges, target)) await file.readInto(part, offsetOf(range));
   }
 
-  return { contents: { layers, models: manifest.models, read }, metadata: manifest.metadata };
+  return {
+    contents: { layers, models: manifest.models, read },
+    metadata: manifest.metadata,
+    manifest,
+  };
 }
 
 /** How many tokens lie before each row's, in each of the layer's tensors. */

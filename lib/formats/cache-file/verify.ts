@@ -4,13 +4,10 @@ import { crc32 } from 'node:zlib';
 import type { Header } from '../safetensors';
 import { readExactly, refusal, type Source } from '../source';
 import { BATCH_BYTES, verifyChecksums } from './layout';
-import { readManifest } from './manifest';
+import { type FileManifest, readManifest } from './manifest';
 
 /** Reads the rest of a file after its header, and gives its manifest if every checksum holds. */
-export async function verifyCacheFile(
-  source: Source,
-  header: Header,
-): ReturnType<typeof readManifest> {
+export async function verifyCacheFile(source: Source, header: Header): Promise<FileManifest> {
   const manifest = await readManifest(source, header);
   const planes = header.tensors.slice(1, -1);
   const computed = new Uint32Array(planes.length);
