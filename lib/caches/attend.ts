@@ -27,12 +27,12 @@ export interface AttendOptions {
   /**
    * As in gpt-oss: an f32 logit for each query head, which joins its softmax with a value of zero.
    */
-  sinkLogits?: Input | Float32Array | readonly number[] | undefined;
+  sinkLogits?: Input | Float32Array | Float64Array | readonly number[] | undefined;
   /**
    * ALiBi: an f32 slope for each query head. The query at position `p` adds `slope * (j - p)` to
    * the logit of position `j`.
    */
-  alibiSlopes?: Input | Float32Array | readonly number[] | undefined;
+  alibiSlopes?: Input | Float32Array | Float64Array | readonly number[] | undefined;
   /**
    * For a window with sinks: how RoPE has turned the keys and queries. Each query then sees the
    * sinks as if they stood right before its window. Otherwise they drift ever further away, and the
@@ -76,7 +76,7 @@ export function attend(cache: LayerCache, queries: unknown, options: unknown): T
   const causal = check.boolean('causal', given.causal ?? false);
   const operand = queriesOf(layer, 'queries', queries, keys.dim);
   const logits = perHead(context, 'sinkLogits', given.sinkLogits);
-  const slopes = perHead(context, 'alibiSlopes', given.alibiSlopes);
+  const slopes = perHead(context, 'alibiSlopes', checkSlopes(given.alibiSlopes));
   assertLive(cache);
   const dense = denseOf(operand, sizesOfQueries(layer, keys.dim));
   const { heads } = dense;
@@ -123,10 +123,15 @@ function checkSoftcap(given: unknown): number {
   return softcap;
 }
 
+function checkSlopes(given: unknown): unknown {
+  const isList = Array.isArray(given) || types.isTypedArray(given);
+  return isList ? check.list('alibiSlopes', given, check.finite) : given;
+}
+
 /** An optional f32 for each query head. */
 function perHead(context: Context, name: string, given: unknown): Operand | undefined {
   if (given === undefined) return undefined;
-  const isBare = Array.isArray(given) || types.isFloat32Array(given);
+  const isBare = Array.isArray(given) || types.isFloat32Array(given) || types.isFloat64Array(given);
   const operand = operandOf(context, name, isBare ? { data: given, shape: [given.length] } : given);
   check.oneOf(`the dtype of ${name}`, operand.dtype, ['f32']);
   return operand;

@@ -74,7 +74,7 @@ export class ModelCache<Layer extends Cache = Cache> extends Cache {
     this.#depth = depth + 1;
     this.layers = Object.freeze(own);
     this.#options = checked;
-    this.decoderLayers = Object.freeze(checked.decoderLayers ?? [...own.keys()]);
+    this.decoderLayers = Object.freeze(Array.from(checked.decoderLayers ?? [...own.keys()]));
     for (const layer of own) owned.add(layer);
   }
 

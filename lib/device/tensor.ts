@@ -177,7 +177,7 @@ export class Tensor extends Handle {
    * ```
    */
   read(): Promise<Float32Array>;
-  /** Like `readInto`, without blocking the event loop. */
+  /** A `target` is filled as by `readInto`. */
   read<T extends HostTarget>(target: T): Promise<T>;
   async read(target?: HostTarget): Promise<HostTarget> {
     assertLive(this);

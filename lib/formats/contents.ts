@@ -98,7 +98,8 @@ export function heldBy(spec: LayerSpec, { length, oldest }: Fill): Range[] {
 
 /** Other engines have no map from layers to caches, and take the caches in the order of first use. */
 export function assertInDecoderOrder({ models }: Contents): void {
-  const indices = new Set(models?.[0]?.decoderLayers?.filter((index) => index !== null));
+  const indices = new Set(Array.from(models?.[0]?.decoderLayers ?? []));
+  indices.delete(null);
   if ([...indices].every((index, place) => index === place)) return;
   const message = "Another engine needs a model's caches in the order of its decoderLayers";
   throw new MetalKVError('ERR_UNSUPPORTED', message);

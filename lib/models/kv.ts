@@ -58,7 +58,7 @@ export interface KVCacheOptions {
   sinks?: number | undefined;
   /**
    * In place of a window, as in Llama 4: positions are cut into chunks of this many, and a query
-   * sees only those of its own chunk, up to itself.
+   * sees only those of its own chunk, up to itself. A `window` beside it has to be the same number.
    */
   chunkSize?: number | undefined;
   /**
@@ -130,8 +130,12 @@ export function checkKVOptions(options: unknown): KVGeometry {
     contiguous: check.boolean('contiguous', contiguous),
   };
   const { window, chunkSize } = geometry;
-  if (window && chunkSize) throw expected('chunkSize', 'nothing beside a window', chunkSize);
-  if (geometry.sinks > 0 && !window) throw expected('sinks', '0 without a window', sinks);
+  if (window && chunkSize && window !== chunkSize) {
+    throw expected('chunkSize', `nothing, or ${window}, beside a window`, chunkSize);
+  }
+  if (geometry.sinks > 0 && (!window || chunkSize)) {
+    throw expected('sinks', '0 without a window, or in chunks,', sinks);
+  }
   const slots = geometry.sinks + (window ?? chunkSize ?? 0) + geometry.rewindSlack;
   if (geometry.contiguous && slots > MAX_POSITION) {
     throw expected('sinks + window + rewindSlack', `at most ${MAX_POSITION}`, slots);
@@ -186,7 +190,7 @@ export function describeKV(given: unknown): Description<KVGeometry> {
   const planeOf = (name: string, dtype: StorageType, dim: number): Plane =>
     new Plane(name, dtype, kvHeads, dim, groupSize, scaleDtype, rotate && isQuantized(dtype));
   const spec = {
-    signature: options.window ? 'kv:sliding' : options.chunkSize ? 'kv:chunked' : 'kv:full',
+    signature: options.chunkSize ? 'kv:chunked' : options.window ? 'kv:sliding' : 'kv:full',
     planes: [
       planeOf('keys', options.dtype, options.headDim),
       planeOf('values', options.valueDtype, options.valueDim),

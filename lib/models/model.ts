@@ -10,9 +10,9 @@ export interface ModelCacheOptions {
    * For each layer of the decoder, the index of its cache in `layers`, or `null` if it has none. Layers
    * that share keys and values have the same index. Default: layer `i` uses cache `i`.
    */
-  decoderLayers?: readonly (number | null)[] | undefined;
+  decoderLayers?: ArrayLike<number | null> | undefined;
   /** Which tokens of a prompt also see later ones. Default: none do. */
-  bidirectional?: Bidirectional | undefined;
+  bidirectional?: Bidirectional | null | undefined;
   /** @internal The `model_type` of the config that it was made from. mlx-lm's caches depend on it. */
   modelType?: string | undefined;
   /** @internal The type that this model computes in. */
@@ -42,7 +42,7 @@ export function checkModelOptions(options: unknown, count: number): ModelCacheOp
     const indices = checkDecoderLayers(decoderLayers, count);
     if (indices.some((index, layer) => index !== layer)) checked.decoderLayers = indices;
   }
-  if (bidirectional !== undefined)
+  if (bidirectional !== undefined && bidirectional !== null)
     checked.bidirectional = check.oneOf('bidirectional', bidirectional, BIDIRECTIONAL);
   if (modelType !== undefined) checked.modelType = check.string('modelType', modelType);
   if (modelDtype !== undefined)

@@ -21,7 +21,7 @@ export interface Fill {
   readonly length: number;
   readonly oldest: number;
   /** Where tokens begin that a `discard` has moved. Their state does not follow from any prompt. */
-  readonly shiftedFrom?: number;
+  readonly shiftedFrom?: number | undefined;
 }
 
 /** Where a row stood when something began that may be undone. See savepoint.ts. */

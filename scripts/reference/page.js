@@ -22,7 +22,7 @@ function wrap(signature) {
   if (signature.length <= 100) return signature;
   const [, head, parameters, tail] =
     /^((?:static |new )?\w+(?:<.*>)?\()(.*)(\).*)$/.exec(signature) ?? [];
-  if (!head) return signature.replaceAll(' | ', '\n  | ');
+  if (!head) return signature.replace(/ \| (?![^{]*})/g, '\n  | ');
   return `${head}\n  ${parameters.replace(/, (?=\w+\??:)/g, ',\n  ')},\n${tail}`;
 }
 

@@ -16,16 +16,7 @@ export function expectToRun(cwd, args, variables = {}) {
 export function compile(cwd, args) {
   expectToRun(cwd, [
     require.resolve('typescript/bin/tsc'),
-    ...[
-      '--pretty',
-      'false',
-      '--strict',
-      '--skipLibCheck',
-      '--module',
-      'nodenext',
-      '--target',
-      'es2022',
-    ],
+    ...['--pretty', 'false', '--strict', '--module', 'nodenext', '--target', 'es2022'],
     ...['--types', 'node', '--typeRoots', join(ROOT, 'node_modules/@types')],
     ...args,
   ]);

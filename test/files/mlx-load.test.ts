@@ -41,7 +41,7 @@ function expectLayer(layer, number, wanted) {
   expect(layer.rowOffsets).toEqual([offset].flat());
   expect(layer).toMatchObject({
     dtype: bits ? `q${bits}` : wanted.dtype.toLowerCase(),
-    window: maxSize && maxSize - keep,
+    window: maxSize ? maxSize - keep : chunkSize,
     chunkSize,
     sinks: keep,
   });

@@ -92,10 +92,12 @@ describeBackends('attention', (open) => {
     using subject = filled(device, HEADS, 2);
     const attend = (options) => () => subject.cache.attend(zeros(1, 1, 4, 64), options);
     expectError(attend({ alibiSlopes: [1, 2] }), 'ERR_SHAPE_MISMATCH', /alibiSlopes/);
+    const alibiSlopes = Float64Array.of(1, NaN, 1, 1);
+    expectError(attend({ alibiSlopes }), 'ERR_INVALID_ARGUMENT', /finite.*alibiSlopes\[1\]/);
     expectError(attend({ rope: ropeOf(128) }), 'ERR_SHAPE_MISMATCH', /rope\.frequencies/);
     expectError(attend({ rope: false }), 'ERR_INVALID_ARGUMENT', /rope/);
     const create = (options) => () => new KVCache(device, { ...HEADS, ...options });
-    expectError(create({ chunkSize: 8, window: 8 }), 'ERR_INVALID_ARGUMENT', /beside a window/);
+    expectError(create({ chunkSize: 8, window: 9 }), 'ERR_INVALID_ARGUMENT', /beside a window/);
     expectError(create({ chunkSize: 8, sinks: 1 }), 'ERR_INVALID_ARGUMENT', /sinks/);
     expectError(create({ chunkSize: 0 }), 'ERR_INVALID_ARGUMENT', /chunkSize/);
   });

@@ -34,7 +34,8 @@ export function blueprintOf(layer: StoredLayer, rewindSlack?: number): Blueprint
     valueDtype: values.dtype,
     scaleDtype: keys.scaleDtype,
     groupSize,
-    window,
+    // Programs that fetch from the start of a chunk read its size from `window`.
+    window: window ?? chunkSize,
     sinks,
     chunkSize,
     rewindSlack,
