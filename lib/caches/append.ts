@@ -1,6 +1,6 @@
 // What the caches with a value for each token do with the inputs of an append.
 
-import { denseOf, type Input, type Operand, tokensOf } from '../device/input';
+import { denseOf, type Input, tokensOf } from '../device/input';
 import type { Dense } from '../device/packet';
 import { assertAppendable } from '../sequence/activity';
 import type { Layer } from '../sequence/layer';
@@ -27,16 +27,13 @@ export function tensorsOf(
   batchSize: number,
   tokens?: number,
 ): Dense[] {
-  const operands: Operand[] = [];
-  for (let i = 0; i < planes.length; i++) {
-    operands.push(tokensOf(context, inputs[i], planes[i], batchSize || 1));
-  }
-  const tensors: Dense[] = [];
+  const operands = planes.map((plane, i) => tokensOf(context, inputs[i], plane, batchSize || 1));
+  const tensors = new Array<Dense>(planes.length);
   for (let i = 0; i < planes.length; i++) {
     const { heads, dim } = planes[i];
     const rows = i > 0 ? tensors[0].rows : batchSize || undefined;
     const columns = i > 0 ? tensors[0].columns : tokens;
-    tensors.push(denseOf(operands[i], { rows, columns, heads, dim }));
+    tensors[i] = denseOf(operands[i], { rows, columns, heads, dim });
   }
   return tensors;
 }

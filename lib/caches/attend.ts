@@ -69,7 +69,8 @@ export function attend(cache: LayerCache, queries: unknown, options: unknown): T
   const { planes, retention } = layer.spec;
   const keys = planes[0];
   const given = check.options('options', options, OPTIONS);
-  const scale = given.scale === undefined ? keys.dim ** -0.5 : check.finite('scale', given.scale);
+  const scale =
+    given.scale === undefined ? 1 / Math.sqrt(keys.dim) : check.finite('scale', given.scale);
   const softcap = checkSoftcap(given.softcap);
   const dtype = checkResultType(given.dtype);
   const rope = (given.rope ?? null) === null ? undefined : checkRope('rope', given.rope, keys);

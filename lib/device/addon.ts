@@ -13,7 +13,7 @@ type Send<Result> = (
   device: NativeHandle,
   packet: Float64Array,
   length: number,
-  ...arrays: (HostArray | undefined)[]
+  ...arrays: HostArray[]
 ) => Result;
 
 /** The functions of src-native/binding/addon.cc. */

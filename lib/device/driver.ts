@@ -307,7 +307,8 @@ export class Driver implements Backing {
     const { fields, length, arrays } = this.packet;
     this.packet.clear();
     try {
-      return entry(this.handle, fields, length, arrays[0], arrays[1], arrays[2], arrays[3]);
+      // Node-API allocates for more than six arguments, and is slow to find that one is undefined.
+      return entry(this.handle, fields, length, ...arrays);
     } catch (error) {
       throw this.translate(error);
     }

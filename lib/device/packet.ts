@@ -40,11 +40,7 @@ export class Packet {
   arrays: HostArray[] = [];
 
   add(value: number): this {
-    if (this.length === this.fields.length) {
-      const larger = new Float64Array(2 * this.length);
-      larger.set(this.fields);
-      this.fields = larger;
-    }
+    if (this.length === this.fields.length) this.grow();
     this.fields[this.length++] = value;
     return this;
   }
@@ -115,5 +111,12 @@ export class Packet {
       }
     }
     return this;
+  }
+
+  /** Apart, so that `add` is small enough to be inlined wherever it is called. */
+  private grow(): void {
+    const larger = new Float64Array(2 * this.length);
+    larger.set(this.fields);
+    this.fields = larger;
   }
 }

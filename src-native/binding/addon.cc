@@ -2,6 +2,7 @@
 
 #include "binding/addon.h"
 
+#include <algorithm>
 #include <array>
 #include <span>
 
@@ -22,8 +23,9 @@ constexpr uint64_t kMaxThreads = 256;
 
 uint64_t integerOf(Napi::Value value, const char* name, uint64_t min = 0,
                    uint64_t max = kMaxSafeInteger) {
-  expect(value.IsNumber(), "a number");
-  return checkedInteger(name, value.As<Napi::Number>().DoubleValue(), min, max);
+  double number = 0;
+  expect(napi_get_value_double(value.Env(), value, &number) == napi_ok, "a number");
+  return checkedInteger(name, number, min, max);
 }
 
 uint64_t bufferSizeOf(Napi::Value value, const char* name, uint64_t max) {
@@ -73,10 +75,9 @@ class PacketCall {
   }
 
   std::span<const std::span<std::byte>> arraysOf(const Napi::CallbackInfo& info) {
-    size_t count = 0;
-    for (; count < kMaxHostInputs && !info[kFirstArray + count].IsUndefined(); count++) {
-      arrays_[count] = bytesOf(info[kFirstArray + count]);
-    }
+    const size_t count =
+        std::clamp(info.Length(), kFirstArray, kFirstArray + kMaxHostInputs) - kFirstArray;
+    for (size_t i = 0; i < count; i++) arrays_[i] = bytesOf(info[kFirstArray + i]);
     return {arrays_.data(), count};
   }
 

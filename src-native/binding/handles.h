@@ -49,10 +49,12 @@ Napi::Value wrapHandle(Napi::Env env, Handle handle) {
 
 template <typename Handle>
 Handle& unwrapHandle(Napi::Value value) {
-  if (!value.IsExternal() || !value.As<Napi::External<Handle>>().CheckTypeTag(&Handle::kTag)) {
+  void* handle = nullptr;
+  if (napi_get_value_external(value.Env(), value, &handle) != napi_ok ||
+      !Napi::External<Handle>(value.Env(), value).CheckTypeTag(&Handle::kTag)) {
     throw Error("ERR_INVALID_ARGUMENT", std::string("Expected ") + Handle::kName);
   }
-  return *value.As<Napi::External<Handle>>().Data();
+  return *static_cast<Handle*>(handle);
 }
 
 inline const std::shared_ptr<Device>& openDeviceOf(Napi::Value value) {
