@@ -6,6 +6,7 @@ const { mkdirSync, readdirSync, readFileSync } = require('node:fs');
 const { basename, join } = require('node:path');
 const { parseArgs } = require('node:util');
 const manifest = require('../package.json');
+const { findHeaderBreaks } = require('./header-compatibility');
 const { ROOT, runScript } = require('./run');
 const { buildTypeScript } = require('./setup');
 
@@ -51,7 +52,7 @@ function checkCompatibility(entryPoints) {
   const { findBreaks } = require('./api-compatibility');
   const current = entryPoints.map((file) => `${basename(file, '.d.ts')}.api.md`);
   const read = (/** @type {string} */ path) => readFileSync(join(ROOT, 'api', path), 'utf8');
-  const released = readdirSync(join(ROOT, 'api/released'));
+  const released = readdirSync(join(ROOT, 'api/released')).filter((name) => name.endsWith('.md'));
   const pairs = released.map((name) => ({
     released: read(`released/${name}`),
     current: current.includes(name) ? read(name) : '',
@@ -59,6 +60,9 @@ function checkCompatibility(entryPoints) {
   const breaks = findBreaks(pairs).flatMap((found, i) =>
     found.map((text) => `${released[i]}: ${text}`),
   );
+  for (const name of findHeaderBreaks(read('released/metal_kv.h'), read('../include/metal_kv.h'))) {
+    breaks.push(`metal_kv.h: ${name} has changed`);
+  }
   if (breaks.length === 0) return;
   throw new Error(`Programs written against the last release would break:\n${breaks.join('\n')}`);
 }

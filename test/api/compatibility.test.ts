@@ -3,6 +3,7 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { findBreaks } from '../../scripts/api-compatibility';
+import { findHeaderBreaks } from '../../scripts/header-compatibility';
 import { ROOT } from '../../scripts/run';
 
 const released = readFileSync(join(ROOT, 'api/released/index.api.md'), 'utf8');
@@ -53,4 +54,17 @@ test.each(results.slice(0, BREAKS.length))('$name breaks: $from to $to', ({ name
 test.each(results.slice(BREAKS.length))('the API may gain $name', ({ from, breaks }) => {
   expect(released).toContain(from);
   expect(breaks).toEqual([]);
+});
+
+test.each([
+  ['} metalkv_api;', 'bool (*more)(void); } metalkv_api;', []],
+  [/VERSION \d+/, 'VERSION 99', []],
+  [/VERSION \d+/, 'VERSION 0', ['METALKV_API_VERSION']],
+  ['bool (*begin_work)', 'bool (*more)(void); bool (*begin_work)', ['metalkv_api']],
+  ['} metalkv_buffer;', 'int more; } metalkv_buffer;', ['metalkv_buffer']],
+  ['TAG_LOWER 0x', 'TAG_LOWER 0x1', ['METALKV_DEVICE_TAG_LOWER']],
+])('in the header, %s to %s breaks %j', (from, to, names) => {
+  const header = readFileSync(join(ROOT, 'api/released/metal_kv.h'), 'utf8');
+  expect(header.replace(from, to)).not.toBe(header);
+  expect(findHeaderBreaks(header, header.replace(from, to))).toEqual(names);
 });
