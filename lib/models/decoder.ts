@@ -58,7 +58,11 @@ export class Decoder {
       .map(([, { model_type }]) => model_type)
       .filter((each) => typeof each === 'string');
     this.modelType = types.findLast(familyOf) ?? type;
-    this.family = types.reduce((inner, each) => ({ ...inner, ...WRAPPERS.get(each) }), family);
+    this.family = types.reduce((inner, each) => {
+      const wrapper = WRAPPERS.get(each);
+      const defaults = wrapper?.defaults && { ...inner.defaults, ...wrapper.defaults };
+      return { ...inner, ...wrapper, defaults: defaults ?? inner.defaults };
+    }, family);
     this.settings = new Settings(...levels[0], this.family.defaults, family.spellings);
     const named = this.settings.stated('architectures.0');
     if (type === 'llama' && typeof named === 'string' && !/llama/i.test(named))
@@ -144,6 +148,9 @@ export class Decoder {
       throw missing(`${name} has skip`, 'layers that leave out some of their parts');
     }
     const keys = Object.fromEntries(Object.keys(fields).map((key) => [key, `${entry}.${key}`]));
+    for (const [usual, own] of Object.entries(this.family.spellings ?? {})) {
+      if (settings.has(`${entry}.${own}`)) keys[usual] ??= `${entry}.${own}`;
+    }
     refuseMissingFeatures([[name, fields]]);
     refuseUnreadKeys([[name, fields]], this.#type, settings.redirect(keys), `layer ${layer}`);
     return keys;

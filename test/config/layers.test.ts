@@ -175,6 +175,21 @@ describe('a config', () => {
     expect(layersFromConfig({ model_type: 'mpt', attn_config })[0].options.kvHeads).toBe(1);
   });
 
+  test("keeps its own family inside another model, and a layer's keys in that family's names", () => {
+    const language_config = {
+      model_type: 'deepseek',
+      use_mla: false,
+      hidden_size: 64,
+      num_attention_heads: 8,
+    };
+    const [inner] = layersFromConfig({ model_type: 'deepseek_vl_v2', language_config });
+    expect(inner.options).toEqual(
+      layersFromConfig({ ...language_config, num_hidden_layers: 1 })[0].options,
+    );
+    const gpt2 = { model_type: 'gpt2', n_layer: 2, per_layer_config: { 1: { n_head: 6 } } };
+    expect(layersFromConfig(gpt2).map(({ options }) => options.kvHeads)).toEqual([12, 6]);
+  });
+
   test('with a string that never ends is refused in one pass', () => {
     const text = `{"${'\\"'.repeat(500_000)}`;
     expectError(() => layersFromConfig(text), 'ERR_INVALID_ARGUMENT', /not valid JSON/);

@@ -39,7 +39,7 @@ export const ALIASES: ReadonlyMap<string, keyof typeof families> = new Map([
 
 /** What the model around a decoder changes in its family, by that model's type. */
 export const WRAPPERS: ReadonlyMap<string, Partial<Family>> = new Map<string, Partial<Family>>([
-  ['deepseek_vl_v2', { defaults: { ...FULL.deepseek_v2.defaults, num_hidden_layers: 30 } }],
+  ['deepseek_vl_v2', { defaults: { num_hidden_layers: 30 } }],
   ['gemma3', { bidirectional: 'images' }],
   [
     'kimi_k3',
