@@ -3,7 +3,7 @@
 import assert from 'node:assert/strict';
 import { execFile } from 'node:child_process';
 import { join } from 'node:path';
-import { describe, test } from 'node:test';
+import { describe, mock, test } from 'node:test';
 import { promisify } from 'node:util';
 import { PrefixCache } from '../../dist';
 import { withPrefixCache } from '../../dist/node-llama-cpp';
@@ -190,6 +190,23 @@ rigTest('a sequence lends a prompt that the cache has lost since it was stored',
   await prefixes.flush();
   prefixes.clear();
   assert.equal((await ask(borrower, SECOND)).reused, SYSTEM.length);
+});
+
+rigTest('a prompt that the cache has no room for is not lent again and again', async (rig) => {
+  const context = await rig.context('llama');
+  using prefixes = new PrefixCache(rig.prefixes.device, { maxBytes: 1, namespace: 'n' });
+  const own = context.getSequence();
+  const saves = mock.method(own, 'saveStateToFile');
+  await using lender = await withPrefixCache(own, prefixes);
+  await using borrower = await withPrefixCache(context.getSequence(), prefixes);
+  await ask(lender, FIRST);
+  await prefixes.flush();
+  saves.mock.resetCalls();
+  for (let request = 0; request < 4; request++) {
+    await borrower.clearHistory();
+    await ask(borrower, SECOND);
+  }
+  assert.equal(saves.mock.callCount(), 1);
 });
 
 rigTest('a window that has not wrapped goes on from any prefix', async (rig) => {

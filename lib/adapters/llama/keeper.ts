@@ -45,6 +45,8 @@ const keepers = new Set<WeakRef<Keeper>>();
 export class Keeper {
   /** The tokens of the state that was last saved or loaded, less what the shelf is known to have lost. */
   #stored: number[] = [];
+  /** `#stored`, if the shelf did not keep it even when it was saved for another sequence. */
+  #tooLarge: number[] | undefined;
   /** The last of the saved states on their way to the shelf, while there is one. It never rejects. */
   #inserting: Promise<void> | undefined;
   #checkpoints: number[] = [];
@@ -149,7 +151,7 @@ export class Keeper {
     const match = await this.shelf.match(tokens);
     for (const { other, stored } of settled) {
       const wasEvicted = other.#stored === stored && commonLength(stored, tokens) > match.matched;
-      if (wasEvicted) other.#stored = stored.slice(0, match.matched);
+      if (wasEvicted && stored !== other.#tooLarge) other.#stored = stored.slice(0, match.matched);
     }
     const awaited = inserts
       .filter(({ length }) => pays(length - Math.max(held, match.reusable), length))
@@ -166,7 +168,9 @@ export class Keeper {
     }
     if (awaited.length === 0) return match;
     await Promise.all(awaited);
-    return this.shelf.match(tokens);
+    const after = await this.shelf.match(tokens);
+    if (lender && after.matched < lender.length) lender.other.#tooLarge = lender.other.#stored;
+    return after;
   }
 
   /** Whether it holds a state, or has one on its way to the shelf. */
