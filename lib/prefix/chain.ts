@@ -139,7 +139,8 @@ export class Chain {
   /** Makes a one-row cache hold the reusable tokens. */
   restoreTo(stack: Stack): void {
     const target = this.reusable;
-    if (target === 0) return stack.layers.forEach((layer) => layer.rewind([0]));
+    if (target === 0) return stack.rewind(stack.layers.map(() => [0]));
+    stack.forgetFailedPass();
     const images = this.imagesOver(0, target);
     const checkpoint = this.checkpointAt(target);
     if (checkpoint) images.push(checkpoint.image);

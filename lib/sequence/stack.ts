@@ -88,14 +88,21 @@ export class Stack implements Resource {
 
   /** `positions` has each layer's for each row. */
   rewind(positions: readonly (readonly number[])[]): void {
-    // A pass that failed has left snapshots in its first layers only, which can never be whole.
-    const { schedule, offset } = this.laggard;
-    const unreached = schedule?.due(offset, Infinity).at(0) ?? Infinity;
-    this.layers.forEach((layer, i) => {
-      layer.rewind(positions[i]);
-      if (layer.schedule?.offsets === schedule?.offsets) layer.schedule?.forgetAfter(unreached - 1);
-    });
+    this.forgetFailedPass();
+    this.layers.forEach((layer, i) => layer.rewind(positions[i]));
     this.dropLoneRows();
+  }
+
+  /** A pass that failed has left snapshots in its first layers only, which can never be whole. */
+  forgetFailedPass(): void {
+    const { schedule, offset } = this.laggard;
+    if (!schedule) return;
+    const unreached = schedule.due(offset, Infinity).at(0) ?? Infinity;
+    for (const layer of this.layers) {
+      if (layer.offset > offset && layer.schedule?.offsets === schedule.offsets) {
+        layer.schedule.forgetAfter(unreached - 1);
+      }
+    }
   }
 
   /** Plans a change of each layer, and commits them all or none. */

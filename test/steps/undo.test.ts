@@ -1,6 +1,6 @@
 // A padded prefill or a speculative round that fails halfway can be rewound to where it began.
 
-import { KVCache, ModelCache, RecurrentCache } from 'metal-kv';
+import { KVCache, ModelCache, PrefixCache, RecurrentCache } from 'metal-kv';
 import { filled, labels, tinyCache, write } from '../support/counting';
 import { describeBackends } from '../support/devices';
 import { expectError } from '../support/errors';
@@ -93,6 +93,35 @@ describeBackends('undoing', (open) => {
     write(model.layers[0], [7, 7, 7]);
     model.layers[0].rewind(4);
     expect(model.takeSnapshots()).toEqual([null]);
+  });
+
+  test.each([0, 2])('a pass, by the restore of a prefix of %i tokens', async (known) => {
+    const device = open();
+    using prefixes = new PrefixCache(device, { maxBytes: MiB, namespace: 'n' });
+    using model = new ModelCache([filled(device, known)].flatMap((one) => [one, one.fork()]));
+    await prefixes.insert(model, range(0, known));
+    model.prepareSnapshots([known + 1]);
+    write(model.layers[0], [7, 7]);
+    expect(await prefixes.restore(model, range(0, 9))).toBe(known);
+    write(model, [9, 9]);
+    using snapshot = model.takeSnapshots()[0];
+    model.restore(snapshot);
+    expect(model.layers.map((layer) => labels(layer)[0].at(-1))).toEqual([9, 9]);
+  });
+
+  test('but a snapshot that a recurrent layer has skipped is no sign of a failed pass', () => {
+    const device = open();
+    using model = new ModelCache([
+      new RecurrentCache(device, { shapes: [[1]] }),
+      tinyCache(device),
+    ]);
+    model.prepareSnapshots([4, 8]);
+    write(model, range(0, 8));
+    model.rewind(0);
+    model.rewind(0);
+    const snapshots = model.takeSnapshots();
+    expect(snapshots.map((snapshot) => snapshot?.end)).toEqual([4, 8]);
+    for (const snapshot of snapshots) snapshot.dispose();
   });
 
   test("a contiguous cache's prefill gives up its way back for its exact tokens", () => {
