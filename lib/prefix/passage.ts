@@ -1,3 +1,4 @@
+import type { Range } from '../memory/page';
 import { firstWhere } from '../util/numbers';
 
 /** Positions that stand for an image or a sound. */
@@ -63,6 +64,12 @@ export class Passage {
   outsideMedia(position: number): number {
     const before = this.mediumFrom(position) - 1;
     return before >= 0 && this.media[before].end > position ? this.media[before].start : position;
+  }
+
+  /** Whether all of a range lies in one medium. */
+  hasMediumOver({ start, end }: Range): boolean {
+    const index = this.mediumFrom(start + 1) - 1;
+    return index >= 0 && this.media[index].end >= end;
   }
 
   /** The index of the first medium that begins at `position` or later. */

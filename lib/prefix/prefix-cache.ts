@@ -14,6 +14,7 @@ import type {
   PrefixCacheOptions,
   PrefixStats,
 } from './options';
+import type { Passage } from './passage';
 import {
   checkPrompt,
   checkShortList,
@@ -137,8 +138,8 @@ export class PrefixCache extends Handle {
   /**
    * Keeps the state of a row, as that of the first so many of `tokens`. The state is captured
    * before the call returns, so the cache can go on at once. For windows and recurrent layers this
-   * position becomes a checkpoint. After a `discard` it keeps only the tokens before those that
-   * were moved.
+   * position becomes a checkpoint. It keeps nothing from the first token that a `discard` has
+   * moved, or from a bidirectional span that does not lie in one of `media`.
    *
    * @example
    * ```ts
@@ -158,7 +159,12 @@ export class PrefixCache extends Handle {
       const what = `at least ${offset}, the cache's offset,`;
       throw expected('the length of tokens', what, passage.end, 'ERR_SHAPE_MISMATCH');
     }
-    this.#keep(request, row, passage.outsideMedia(offset), this.#tier);
+    this.#keep(
+      request,
+      row,
+      passage.outsideMedia(beforeSpans(stack, row, passage, offset)),
+      this.#tier,
+    );
   }
 
   /**
@@ -402,6 +408,16 @@ function checkRow(stack: Stack, row: unknown): number {
 
 function lengthOf({ laggard }: Stack, row: number): number {
   return laggard.rows.at(row)?.length ?? 0;
+}
+
+/** The state of a span depends on all its tokens, and only a medium makes a prompt match them all. */
+function beforeSpans({ layers }: Stack, row: number, passage: Passage, length: number): number {
+  for (const { rows } of layers) {
+    for (let span = rows.at(row)?.lastSpan; span; span = span.earlier) {
+      if (!passage.hasMediumOver(span)) length = Math.min(length, span.start);
+    }
+  }
+  return length;
 }
 
 function assertRestorable(stack: Stack): void {

@@ -3,8 +3,8 @@ import type { ExactRetention } from './retention';
 import type { Contents, Row } from './row';
 
 /**
- * The exact copies of a row that has the positions `taken` from `later`, and those before them from
- * `earlier`. Each copy has to come from where its original does, and they lead up to the end with no gap.
+ * The exact copies of a row that takes the positions `taken` from `later`, and those before from
+ * `earlier`. A copy comes from the same row as its original. Copies before a gap are dropped.
  */
 export function joinCopies(
   retention: ExactRetention,

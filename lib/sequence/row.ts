@@ -39,6 +39,16 @@ export interface Savepoint extends Fill {
   readonly tail: Row | null;
 }
 
+/** Positions whose tokens saw each other. Rows share these lists, which run from the last span back. */
+export interface Span extends Range {
+  readonly earlier: Span | undefined;
+}
+
+function spansBefore(position: number, last: Span | undefined): Span | undefined {
+  while (last && last.start >= position) last = last.earlier;
+  return last;
+}
+
 /** One sequence. This class has its counters; a subclass knows where its tokens lie. */
 export abstract class Row implements Fill {
   /** The fill: the position of the next token. */
@@ -48,6 +58,7 @@ export abstract class Row implements Fill {
   /** At most `oldest`: from here on tokens can still be read, so that a long chunk can be attended. */
   floor = 0;
   shiftedFrom: number | undefined;
+  lastSpan: Span | undefined;
   /** Set during a step, a padded prefill or a speculative round. */
   savepoint: Savepoint | null = null;
 
@@ -94,8 +105,17 @@ export abstract class Row implements Fill {
   planAssign(ranges: readonly RowRange[], tx: Transaction): void {
     const moved = ranges.find(({ row, end }) => (row.shiftedFrom ?? end) < end);
     const shiftedFrom = moved && Math.max(moved.row.shiftedFrom ?? 0, moved.start);
+    const last = ranges.at(-1);
+    const lastSpan = last && spansBefore(last.end, last.row.lastSpan);
     this.planContents(ranges, tx);
-    tx.onCommit(() => (this.shiftedFrom = shiftedFrom));
+    tx.onCommit(() => {
+      this.shiftedFrom = shiftedFrom;
+      this.lastSpan = lastSpan;
+    });
+  }
+
+  addSpan(start: number, end: number): void {
+    this.lastSpan = { start, end, earlier: spansBefore(start, this.lastSpan) };
   }
 
   dropSavepoint(): void {
@@ -109,6 +129,7 @@ export abstract class Row implements Fill {
     this.oldest = oldest;
     this.floor = floor;
     if (this.shiftedFrom !== undefined && this.shiftedFrom >= length) this.shiftedFrom = undefined;
+    this.lastSpan = spansBefore(length, this.lastSpan);
     this.trim();
   }
 }

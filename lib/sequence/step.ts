@@ -67,6 +67,7 @@ export class OpenStep implements Resource {
     const { layers } = this;
     const ends = kept.map((each, row) => this.layout.runs[row].position + countOf(each));
     layers.forEach((layer, index) => this.assertCanCommit(layer, index, ends));
+    if (!this.layout.isCausal) this.markSpans();
     Transaction.run((tx) => {
       if (!this.layout.isCausal) tx.onCommit(() => straighten(layers, kept));
       for (const layer of layers) {
@@ -88,6 +89,15 @@ export class OpenStep implements Resource {
   /** A layer leaves the step if it is emptied or disposed. */
   private holds({ activity }: Layer): boolean {
     return activity.kind === 'step' && activity.layout === this.layout;
+  }
+
+  /** A row forgets those that it does not keep, when it moves to its end. */
+  private markSpans(): void {
+    this.layout.runs.forEach(({ position, spans = [] }, row) => {
+      for (const { start, end } of spans) {
+        for (const { rows } of this.layers) rows[row].addSpan(position + start, position + end);
+      }
+    });
   }
 
   private planBegin(layer: Layer, tx: Transaction): void {

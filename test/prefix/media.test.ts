@@ -1,4 +1,5 @@
 import fc from 'fast-check';
+import { filled, write } from '../support/counting';
 import { describeBackends } from '../support/devices';
 import { expectRejection } from '../support/errors';
 import { commonLength, run } from '../support/lists';
@@ -98,6 +99,37 @@ describeBackends('media', (open, backend) => {
     const last = store.keys('chunk').at(-1);
     store.get = async (key) => (key === last ? undefined : store.entries.get(key));
     expect(await prefixes.restore(cache, tokens, { media })).toBe(40);
+  });
+
+  test.each([
+    ['no medium', [], 3],
+    ['a part of it', [{ start: 3, end: 6, id: 'a' }], 3],
+    [
+      'two media',
+      [
+        { start: 3, end: 6, id: 'a' },
+        { start: 6, end: 8, id: 'b' },
+      ],
+      3,
+    ],
+    ['one medium', [{ start: 3, end: 8, id: 'a' }], 10],
+    ['a longer medium', [{ start: 2, end: 9, id: 'a' }], 10],
+  ])('let a bidirectional span be kept only if one covers it: %s', async (_, media, kept) => {
+    const device = open({ pageTokens: 8 });
+    using prefixes = prefixesOn(device, undefined);
+    using cache = filled(device, 2);
+    const pass = (count, bidirectional) => {
+      using step = cache.beginStep({ lengths: [count], bidirectional });
+      write(cache, run(0, count));
+      step.commit();
+    };
+    pass(4, [{ row: 0, start: 2, end: 4 }]);
+    cache.rewind(2);
+    cache.beginStep({ lengths: [2], bidirectional: [{ row: 0, start: 2, end: 4 }] }).abort();
+    pass(8, [{ row: 0, start: 3, end: 8 }]);
+    using copy = cache.fork();
+    await prefixes.insert(copy, run(0, 10), { media });
+    expect(await prefixes.restore(copy, run(0, 11), { media })).toBe(kept);
   });
 
   test.each([
