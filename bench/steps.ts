@@ -163,7 +163,7 @@ export const suite: Suite = {
     'The mixed step is one layer with 32 query heads, from `beginStep` to its end, and its memory ' +
     'is the peak of `usedBytes` with its inputs and result. The small calls are per layer of ' +
     'SmolLM2 (3 KV heads and 9 query heads of 64), from and to host arrays; their baseline is the ' +
-    'release before steps, `5d9ae51`. Ten times the rows would cost ten times as much each, if the ' +
+    'release `5d9ae51`. Ten times the rows would cost ten times as much each, if the ' +
     'work were quadratic.',
   async *run() {
     yield* mixedRows(512, 9);

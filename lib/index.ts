@@ -50,13 +50,19 @@ export {
 export type { KVCacheOptions } from './models/kv';
 export type { AttendOptions } from './caches/attend';
 export type { DeviceBuffer } from './device/buffer';
-export { type MLAAttendOptions, MLACache, type MLATensors } from './caches/mla-cache';
+export {
+  type MLAAttendOptions,
+  MLACache,
+  type MLATensors,
+  type TopKOptions,
+} from './caches/mla-cache';
 export type { MLACacheOptions } from './models/mla';
 export { HiddenCache, type HiddenTensors } from './caches/hidden-cache';
 export type { HiddenCacheOptions } from './models/hidden';
 export {
   type Intermediate,
   RecurrentCache,
+  type RecurrentFetchOptions,
   type RecurrentStates,
   type UpdateOptions,
 } from './caches/recurrent-cache';

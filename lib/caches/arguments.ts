@@ -54,3 +54,10 @@ export function checkOffsets(offsets: readonly number[], length: number): void {
     throw expected('offsets', what, offsets, 'ERR_OUT_OF_RANGE');
   }
 }
+
+/** Other calls take `{ row }`. Where it is passed by mistake, every row would lose tokens. */
+export function assertNoRow(method: string, stray: unknown): void {
+  if (typeof stray !== 'object' || stray === null || !('row' in stray)) return;
+  const what = 'nothing (for one row, give rewind() a position for each)';
+  throw expected(`the last argument of ${method}()`, what, stray);
+}

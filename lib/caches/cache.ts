@@ -15,7 +15,14 @@ import type { Stack } from '../sequence/stack';
 import { assertSteppable, OpenStep } from '../sequence/step';
 import * as check from '../util/check';
 import { expected, MetalKVError } from '../util/errors';
-import { checkOffsets, checkPrefill, checkRows, perRow, rowsReaching } from './arguments';
+import {
+  assertNoRow,
+  checkOffsets,
+  checkPrefill,
+  checkRows,
+  perRow,
+  rowsReaching,
+} from './arguments';
 import { canUndoTo, rewindTargets, rollbackTargets } from './lockstep';
 import { assertGeometry, assertOneRow, imageOf, Snapshot } from './snapshot';
 import { Step, type StepOptions } from './step';
@@ -319,7 +326,9 @@ export abstract class Cache extends Handle {
    * console.log(cache.rewind(4), cache.offset); // true 4
    * ```
    */
-  rewind(position: number | ArrayLike<number>): boolean {
+  rewind(position: number | ArrayLike<number>): boolean;
+  rewind(position: number | ArrayLike<number>, stray?: unknown): boolean {
+    assertNoRow('rewind', stray);
     const rewind = this.#planRewind(position);
     rewind?.();
     return rewind !== null;
@@ -335,7 +344,9 @@ export abstract class Cache extends Handle {
    * console.log(cache.offset); // 7
    * ```
    */
-  trim(count: number): void {
+  trim(count: number): void;
+  trim(count: number, stray?: unknown): void {
+    assertNoRow('trim', stray);
     check.integer('count', count);
     this.#aligned('trim');
     const lengths = this.rowOffsets;
@@ -717,7 +728,8 @@ export abstract class Cache extends Handle {
   /**
    * Schedules a snapshot at each of the ascending `offsets`, in a cache of one row. Each is
    * captured when the row reaches that length, even in the middle of an append, which is the only
-   * time that a window still holds the right tokens. Each starts where the one before ends.
+   * time that a window still holds the right tokens. Each starts where the one before ends. After a
+   * pass that fails halfway, rewind the model and not its layers, so that it forgets that pass's.
    *
    * @example
    * ```ts
@@ -738,7 +750,8 @@ export abstract class Cache extends Handle {
 
   /**
    * Ends the schedule of `prepareSnapshots`, and gives a snapshot for each of its offsets. One that
-   * is empty, or that the row has not reached, is null.
+   * is empty, or that the row has not reached, is null. So is one that a `discard` or a failed pass
+   * has undone, unless the row has reached it again.
    *
    * @example
    * ```ts

@@ -43,6 +43,12 @@ export interface MLAAttendOptions {
   out?: Tensor | undefined;
 }
 
+/** The options of `MLACache.selectTopK`. */
+export interface TopKOptions {
+  /** An i32 tensor of the result's shape to fill, in place of a new one. */
+  out?: Tensor | undefined;
+}
+
 const INDEX_PLANE = 2;
 
 /**
@@ -219,10 +225,11 @@ export class MLACache extends TokenCache<MLATensors> {
    * console.log(indices.readInto(new Int32Array(4)).join(' ')); // 0 1 2 -1
    * ```
    */
-  selectTopK(indexQueries: Input, headWeights: Input, k: number): Tensor {
+  selectTopK(indexQueries: Input, headWeights: Input, k: number, options?: TopKOptions): Tensor {
     const layer = layerOf(this);
     const { context } = layer;
     const { dsa } = this;
+    const given = check.options('options', options, ['out']);
     check.integer('k', k, 1, MAX_WIDTH);
     const queryOperand = operandOf(context, 'indexQueries', indexQueries);
     const weightOperand = operandOf(context, 'headWeights', headWeights);
@@ -235,7 +242,7 @@ export class MLACache extends TokenCache<MLATensors> {
       heads: 1,
       dim: k,
       dtype: 'i32',
-      out: undefined,
+      out: given.out,
       run: (inputs, out, view) => {
         context.driver.topK(layer.spec.planes, INDEX_PLANE, [...(inputs as Dense[]), out], view);
       },

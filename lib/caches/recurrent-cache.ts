@@ -1,7 +1,7 @@
 import { types } from 'node:util';
 import { contextOf, type Device } from '../device/device';
 import type { FloatType } from '../device/dtype';
-import { flatDenseOf, type Operand, operandOf } from '../device/input';
+import { checkOutput, flatDenseOf, type Operand, operandOf } from '../device/input';
 import { owning, type OwnsTensors, Tensor } from '../device/tensor';
 import { Transaction } from '../memory/transaction';
 import { describeRecurrent, type RecurrentCacheOptions } from '../models/recurrent';
@@ -29,7 +29,16 @@ export interface UpdateOptions {
   intermediates?: readonly Intermediate[] | undefined;
 }
 
-/** What a `RecurrentCache` fetches: copies that the caller owns. Disposing it disposes them. */
+/** The options of `RecurrentCache.fetch`. */
+export interface RecurrentFetchOptions {
+  /** Tensors of exactly the result's shapes and types to fill, in place of new ones. */
+  out?: { readonly states: readonly Tensor[] } | undefined;
+}
+
+/**
+ * What a `RecurrentCache` fetches: copies that the caller owns. Disposing it disposes those that
+ * the fetch made, and leaves those of `out`.
+ */
 export interface RecurrentStates extends OwnsTensors {
   /** `[batch, …shape]` for each shape. A row that has seen no token is zeros. */
   states: Tensor[];
@@ -121,7 +130,12 @@ export class RecurrentCache extends LayerCache {
    * console.log(current.states[0].shape); // [ 1, 16 ]
    * ```
    */
-  fetch(): RecurrentStates {
+  fetch(options?: RecurrentFetchOptions): RecurrentStates {
+    const { out } = check.options('options', options, ['out']);
+    const given =
+      out === undefined
+        ? undefined
+        : this.#perShape('out.states', check.options('out', out, ['states']).states);
     const layer = layerOf(this);
     const { context } = layer;
     const { shapes } = this;
@@ -129,13 +143,21 @@ export class RecurrentCache extends LayerCache {
     if (layer.offset === 0)
       throw new MetalKVError('ERR_STATE', 'The cache is empty: there is no state to fetch');
     const states: Tensor[] = [];
-    const result = owning({ states }, states);
+    const result = owning({ states }, given ? [] : states);
     Transaction.run((tx) => {
       tx.onAbort(() => result.dispose());
-      layer.spec.planes.forEach(({ dtype }, i) => {
+      layer.spec.planes.forEach((plane, i) => {
         const shape = [layer.rows.length, ...shapes[i]];
-        states.push(Tensor.allocate(context, shape, dtype as FloatType, tx));
+        const dtype = plane.dtype as FloatType;
+        states.push(
+          given
+            ? checkOutput(context, `out.states[${i}]`, given[i], shape, [dtype])
+            : Tensor.allocate(context, shape, dtype, tx),
+        );
       });
+      if (new Set(states).size < states.length) {
+        throw expected('out.states', 'a separate tensor for each shape', given);
+      }
       const tensors = states.map((state) =>
         flatDenseOf(operandOf(context, 'states', state), state.shape, layer.rows.length),
       );
@@ -167,23 +189,18 @@ export class RecurrentCache extends LayerCache {
     );
   }
 
+  #perShape(name: string, list: unknown): unknown[] {
+    const { length } = this.shapes;
+    if (!Array.isArray(list)) throw expected(name, 'an array with an input for each shape', list);
+    if (list.length === length) return Array.from<unknown>(list);
+    throw expected(`the length of ${name}`, String(length), list.length, 'ERR_SHAPE_MISMATCH');
+  }
+
   #operands(name: string, states: unknown): Operand[] {
     const { context, rows } = layerOf(this);
-    const { shapes } = this;
-    if (!Array.isArray(states))
-      throw expected(name, 'an array with an input for each shape', states);
-    if (states.length !== shapes.length) {
-      throw expected(
-        `the length of ${name}`,
-        String(shapes.length),
-        states.length,
-        'ERR_SHAPE_MISMATCH',
-      );
-    }
-    return shapes.map((shape, i) => {
-      const data: unknown = states[i];
+    return this.#perShape(name, states).map((data, i) => {
       const input = types.isFloat32Array(data)
-        ? { data, shape: [rows.length || 1, ...shape] }
+        ? { data, shape: [rows.length || 1, ...this.shapes[i]] }
         : data;
       return operandOf(context, `${name}[${i}]`, input);
     });

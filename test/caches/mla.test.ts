@@ -103,6 +103,7 @@ describeBackends('MLACache', (open) => {
         .slice(0, k);
     });
     using indices = cache.selectTopK(indexQueries, weights, k);
+    expect(cache.selectTopK(indexQueries, weights, k, { out: indices })).toBe(indices);
     const padded = best.flatMap((picks) => [...picks, ...new Array(k - picks.length).fill(-1)]);
     expect([indices.dtype, indices.shape]).toEqual(['i32', [batch, count, k]]);
     expect(Array.from(indices.toFloat32Array())).toEqual(padded);

@@ -20,6 +20,13 @@ describeBackends('faults of other caches', (open) => {
     expect(model.layers.map((layer) => labels(layer)[0])).toEqual([range(0, 21), range(13, 21)]);
   });
 
+  test.each(['trim', 'rewind'])('%s does not take one row for all of them', (method) => {
+    using cache = tinyCache(open());
+    write(cache, range(0, 4), range(0, 4));
+    expectError(() => cache[method](1, { row: 1 }), 'ERR_INVALID_ARGUMENT', /a position for each/);
+    expect(cache.rowOffsets).toEqual([4, 4]);
+  });
+
   test('a contiguous ring does not rewind into slots that were overwritten', () => {
     using cache = filled(open(), 30, { window: 8, rewindSlack: 0, contiguous: true });
     expect(cache.rewind(10)).toBe(false);

@@ -11,6 +11,25 @@ describeBackends('RecurrentCache', (open) => {
   const stateOf = (cache) => take(cache.fetch().states[0]);
   const after = (tokens, label) => ({ tokens, states: [Float32Array.of(label)] });
 
+  test('it fetches into tensors of the caller, who keeps them', () => {
+    const device = open();
+    using cache = new RecurrentCache(device, { shapes: [[1], [1]] });
+    cache.update([Float32Array.of(1), Float32Array.of(2)], 3);
+    using out = cache.fetch();
+    cache.update([Float32Array.of(4), Float32Array.of(5)], 3);
+    const { usedBytes } = device.memory();
+    const again = cache.fetch({ out });
+    expect(device.memory().usedBytes).toBe(usedBytes);
+    again.dispose();
+    expect(out.states.map((state) => state.toFloat32Array()[0])).toEqual([4, 5]);
+
+    const [first] = out.states;
+    const fetchInto = (states) => () => cache.fetch({ out: { states } });
+    expectError(fetchInto([first]), 'ERR_SHAPE_MISMATCH', /length of out.states/);
+    expectError(fetchInto([first, first]), 'ERR_INVALID_ARGUMENT', /a separate tensor/);
+    expectError(fetchInto([first, undefined]), 'ERR_INVALID_ARGUMENT', /out.states\[1\]/);
+  });
+
   test('it holds one state of each shape and type, however many tokens it has seen', () => {
     const device = open();
     using cache = new RecurrentCache(device, { shapes: [[3], [2, 2]], dtype: ['f16', 'f32'] });
