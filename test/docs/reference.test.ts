@@ -98,7 +98,7 @@ function optionsLeftUndefined() {
   const assign = (type, i) => `const options${i}: ${type} = blank<${type}>();`;
   return [
     'declare function blank<T>(): { [K in keyof T]: {} extends Pick<T, K> ? undefined : T[K] };',
-    ...types.map((type) => type.replace(/FetchOptions$/, '$&<{ keys: object }>')).map(assign),
+    ...types.map((type) => type.replace(/\.FetchOptions$/, '$&<{ keys: object }>')).map(assign),
     '// @ts-expect-error -- a field that does not take undefined is found',
     assign('{ field?: number }', types.length),
   ].join('\n');
