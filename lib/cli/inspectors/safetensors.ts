@@ -6,7 +6,6 @@ import { openCacheFile } from '../../formats/cache-file/open';
 import { type Blueprint, leavesOf, mapTree } from '../../formats/contents';
 import { layoutOf } from '../../formats/mlx/layout';
 import { openMlxFile } from '../../formats/mlx/load';
-import { readPlan } from '../../formats/mlx/plan';
 import { looksLikeSafetensors, readHeader } from '../../formats/safetensors';
 import { fileSource, refusal } from '../../formats/source';
 import { show } from '../../util/errors';
@@ -49,8 +48,8 @@ export const inspectSafetensors: Inspector = async ({ path, start }) => {
       const reason = 'it is a safetensors file, but of neither metal-kv nor mlx-lm';
       throw refusal(source, reason, 'ERR_INCOMPATIBLE');
     }
-    await openMlxFile(file); // It checks the layers' options.
-    const { layout, lengths: rowOffsets, metadata, ...plan } = await readPlan(file);
+    const { plan } = await openMlxFile(file);
+    const { layout, lengths: rowOffsets, metadata } = plan;
     const layers = mapTree(plan.layers, ({ stored, kind, options }): Layer => {
       return { class: stored.className, kind, options };
     });

@@ -60,7 +60,7 @@ export async function loadMlxPromptCache(
 export async function openMlxFile(
   file: InputFile,
   offset?: number,
-): Promise<{ contents: Contents; metadata: Record<string, string> }> {
+): Promise<{ contents: Contents; metadata: Record<string, string>; plan: Plan }> {
   const plan = await readPlan(file, offset);
   const layers = checkingHeader(fileSource(file), () =>
     mapTree(plan.layers, (layer) => contentsOf(layer, plan)),
@@ -78,7 +78,7 @@ export async function openMlxFile(
 
   const read: Contents['read'] = (ranges, target) =>
     readParcels(file, ranges.flatMap(parcelsIn), target, allocate(target.length));
-  return { contents: { layers, read }, metadata: plan.metadata };
+  return { contents: { layers, read }, metadata: plan.metadata, plan };
 }
 
 /** Leaves out the positions that lie behind the window and its slack. */
